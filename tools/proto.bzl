@@ -1,6 +1,6 @@
 """Generates code from one .proto file with the system's protoc."""
 
-def _generate(name, src, imports, suffixes, flags):
+def _generate(name, src, imports, suffixes, flags, edit = ""):
     stem = src[:-len(".proto")]
     outs = [stem + suffix for suffix in suffixes]
 
@@ -12,8 +12,16 @@ def _generate(name, src, imports, suffixes, flags):
         outs = outs,
         cmd = """
             src=./$(location {src}); out=$(RULEDIR); out=$${{out%/{package}}}
-            protoc -I$${{src%{inside}}} {flags} $$src
-        """.format(src = src, package = native.package_name(), inside = inside, flags = flags),
+            edited=$$(mktemp -d); trap 'rm -r $$edited' EXIT
+            mkdir -p $$edited/{package}; sed '{edit}' $$src >$$edited{inside}
+            protoc -I$$edited -I$${{src%{inside}}} {flags} $$edited{inside}
+        """.format(
+            src = src,
+            package = native.package_name(),
+            inside = inside,
+            flags = flags,
+            edit = edit,
+        ),
     )
     return outs
 
@@ -46,7 +54,11 @@ def grpc_proto(name, src, messages, imports = [], **kwargs):
 
 def c_proto(name, src, imports = [], deps = [], **kwargs):
     """protobuf-c messages, for the client library."""
-    header, source = _generate(name + "_gen", src, imports, [".pb-c.h", ".pb-c.c"], "--c_out=$$out")
+
+    # The client needs no service stubs, and protobuf-c would name one `register`.
+    edit = "/^service /,/^}/d"
+    suffixes = [".pb-c.h", ".pb-c.c"]
+    header, source = _generate(name + "_gen", src, imports, suffixes, "--c_out=$$out", edit)
     native.cc_library(
         name = name,
         srcs = [source],
