@@ -1,0 +1,85 @@
+// The devices that the daemon uses, kept current by a thread that sleeps until something happens.
+#ifndef RDMAREG_DAEMON_DEVICE_DEVICE_SET_H_
+#define RDMAREG_DAEMON_DEVICE_DEVICE_SET_H_
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "base/unique_fd.h"
+#include "daemon/device/device.h"
+
+namespace rdmareg {
+
+class DeviceSource;
+
+struct SkippedDevice {
+  std::string name;
+  std::string why;
+};
+
+// Thread-safe. The accessors touch only memory.
+class DeviceSet {
+ public:
+  // Runs on the set's thread, one event at a time, with no lock held and after the set and the
+  // device show the change. All devices wait for it, so it should not enter the driver.
+  using Listener = std::function<void(const DeviceEvent&)>;
+
+  // `names` are the values of --device: a NIC's name, "soft" or "soft:OPTIONS". None means every
+  // NIC, present or future. With no usable device it fails, saying why and what to do.
+  static absl::StatusOr<std::unique_ptr<DeviceSet>> Open(const std::vector<std::string>& names);
+
+  // Takes what the sources have, even if that is nothing.
+  explicit DeviceSet(std::vector<std::unique_ptr<DeviceSource>> sources);
+  ~DeviceSet();
+
+  // Starts the thread. Events since construction are delivered too. Call it once.
+  void Start(Listener listener);
+  // When it returns, the listener is not running and never will. The destructor does this too.
+  void Stop();
+
+  // In the order found. A removed device is not among them.
+  DeviceList devices() const;
+  std::vector<SkippedDevice> skipped() const;
+
+  // OK if there is a device; else the cause and the remedy.
+  absl::Status CheckUsable() const;
+
+ private:
+  void Run(const Listener& listener);
+  std::vector<DeviceEvent> Rescan();
+
+  const std::vector<std::unique_ptr<DeviceSource>> sources_;
+  const UniqueFd stop_;
+  mutable absl::Mutex mu_;
+  DeviceList devices_ ABSL_GUARDED_BY(mu_);
+  std::vector<SkippedDevice> skipped_ ABSL_GUARDED_BY(mu_);
+  std::thread thread_;
+};
+
+// Where a DeviceSet gets devices of one kind. One thread calls it at a time.
+class DeviceSource {
+ public:
+  struct Found {
+    DeviceList devices;
+    std::vector<SkippedDevice> skipped;
+  };
+
+  virtual ~DeviceSource() = default;
+
+  // All that there is now. A device that is still there is the same object as last time.
+  virtual Found Scan() = 0;
+
+  // When fd() is readable, Changed() makes it unreadable and says whether a scan is due.
+  virtual int fd() const = 0;
+  virtual bool Changed() = 0;
+};
+
+}  // namespace rdmareg
+
+#endif  // RDMAREG_DAEMON_DEVICE_DEVICE_SET_H_

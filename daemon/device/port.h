@@ -1,0 +1,84 @@
+// A NIC's ports and their addresses, as plain values.
+#ifndef RDMAREG_DAEMON_DEVICE_PORT_H_
+#define RDMAREG_DAEMON_DEVICE_PORT_H_
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace rdmareg {
+
+// A global identifier in network byte order. On RoCE it is an IPv6 or IPv4-mapped address.
+struct Gid {
+  std::array<uint8_t, 16> bytes{};
+
+  // Takes an IPv4 or IPv6 address.
+  static absl::StatusOr<Gid> Parse(std::string_view text);
+  // Dotted for an IPv4-mapped address.
+  std::string ToString() const;
+
+  bool IsZero() const { return *this == Gid(); }
+  bool IsIpv4() const;
+  bool IsLinkLocal() const;  // fe80::/10 or 169.254/16.
+
+  bool operator==(const Gid&) const = default;
+};
+
+class Subnet {
+ public:
+  // Takes "10.0.0.0/8", "fd00::/64" or a single address.
+  static absl::StatusOr<Subnet> Parse(std::string_view text);
+  std::string ToString() const;
+
+  // An IPv6 subnet contains no IPv4 address, not even ::/0.
+  bool Contains(const Gid& gid) const;
+
+  bool operator==(const Subnet&) const = default;
+
+ private:
+  Subnet(const Gid& base, int bits) : base_(base), bits_(bits) {}
+
+  Gid base_;
+  int bits_;  // Of all 128, also for IPv4.
+};
+
+enum class GidType : uint8_t { kInfiniBand, kRoceV1, kRoceV2 };
+
+struct GidEntry {
+  uint32_t index = 0;
+  Gid gid;
+  GidType type = GidType::kRoceV2;
+  std::string interface;  // Empty on InfiniBand. A VLAN's entries name the VLAN.
+
+  bool operator==(const GidEntry&) const = default;
+};
+
+enum class LinkLayer : uint8_t { kEthernet, kInfiniBand };
+
+struct Port {
+  uint8_t number = 1;
+  bool active = false;
+  LinkLayer link_layer = LinkLayer::kEthernet;
+  uint32_t mtu = 0;  // The active one, in bytes.
+  uint16_t lid = 0;
+  bool needs_grh = false;       // An InfiniBand port that cannot address by LID alone.
+  std::vector<uint16_t> pkeys;  // By index; 0 is an empty slot.
+  std::string interface;
+  std::vector<GidEntry> gids;  // The filled entries, by index. The table may have holes.
+
+  bool operator==(const Port&) const = default;
+};
+
+const char* NameOf(GidType type);     // "infiniband", "roce_v1", "roce_v2"
+const char* NameOf(LinkLayer layer);  // "ethernet", "infiniband"
+
+// The port's distinct addresses as text, the routable ones first.
+std::vector<std::string> AddressesOf(const Port& port);
+
+}  // namespace rdmareg
+
+#endif  // RDMAREG_DAEMON_DEVICE_PORT_H_
