@@ -1,0 +1,1 @@
+"""The end-to-end tests. docs/development.md says how they run."""

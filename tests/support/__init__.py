@@ -1,0 +1,12 @@
+"""What the end-to-end tests share. The fixtures are in tests/conftest.py."""
+
+from .daemon import Daemon
+from .machine import MACHINE, OUT, ROOT, public_folder, public_out
+from .memory import PAGE, memfd, pattern, udmabuf
+from .process import Process, RemoteError, run_as
+from .waiting import DEADLINE, wait_until
+
+__all__ = [
+    "DEADLINE", "MACHINE", "OUT", "PAGE", "ROOT", "Daemon", "Process", "RemoteError", "memfd",
+    "pattern", "public_folder", "public_out", "run_as", "udmabuf", "wait_until",
+]
