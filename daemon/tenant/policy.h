@@ -1,0 +1,59 @@
+// What the operator has decided. A value is immutable once in use; a reload replaces it whole.
+#ifndef RDMAREG_DAEMON_TENANT_POLICY_H_
+#define RDMAREG_DAEMON_TENANT_POLICY_H_
+
+#include <sys/types.h>
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "daemon/support/subnet.h"
+#include "daemon/tenant/limits.h"
+
+namespace rdmareg {
+
+// An endpoint setting that affects the whole fabric.
+struct Choice {
+  std::optional<uint32_t> preset;  // For an endpoint that names none. Always allowed.
+  std::vector<uint32_t> allowed;   // Empty allows any.
+};
+
+struct TenantPolicy {
+  bool AllowsDevice(const std::string& name) const;
+
+  Limits limits = DefaultTenantLimits();
+  std::vector<std::string> devices;  // Empty allows all.
+  bool allow_direct = false;
+
+  std::vector<Subnet> peers;    // Where endpoints may connect to. Empty allows any address.
+  std::vector<Subnet> sources;  // The GIDs they may use, preferred first. Empty allows any.
+  Choice traffic_class;
+  Choice service_level;
+  Choice pkey;
+
+  absl::Duration max_name_ttl = absl::Hours(24);
+};
+
+// A tenant named in the configuration.
+struct TenantRule {
+  std::string name;
+  std::vector<uid_t> uids;
+  std::vector<gid_t> gids;  // Primary or supplementary.
+  bool directory = false;   // It has the socket directory tenants/NAME.
+  TenantPolicy policy;
+};
+
+struct Policy {
+  Limits host = DefaultHostLimits();
+  TenantPolicy defaults;
+  // Whether a uid that no rule names may connect, as the tenant "uid:N" with the defaults.
+  bool admit_unlisted = true;
+  std::vector<TenantRule> tenants;  // A uid beats a group; among equals the first wins.
+};
+
+}  // namespace rdmareg
+
+#endif  // RDMAREG_DAEMON_TENANT_POLICY_H_

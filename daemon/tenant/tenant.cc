@@ -1,0 +1,41 @@
+#include "daemon/tenant/tenant.h"
+
+#include <utility>
+
+#include "daemon/support/error.h"
+
+namespace rdmareg {
+
+Tenant::Tenant(std::string name, TenantPolicy policy, std::shared_ptr<Quota> host_budget)
+    : name_(std::move(name)),
+      quota_(std::make_shared<Quota>("tenant " + name_, policy.limits, std::move(host_budget))),
+      audit_(name_),
+      policy_(std::make_shared<const TenantPolicy>(std::move(policy))) {}
+
+std::shared_ptr<const TenantPolicy> Tenant::policy() const {
+  absl::MutexLock lock(&mu_);
+  return policy_;
+}
+
+void Tenant::SetPolicy(TenantPolicy policy) {
+  auto replacement = std::make_shared<const TenantPolicy>(std::move(policy));
+  absl::MutexLock lock(&mu_);
+  quota_->SetLimits(replacement->limits);
+  policy_.swap(replacement);
+}
+
+void Tenant::Discard(std::vector<TenantFd> fds) {
+  if (!fds.empty()) workers_.Post([fds = std::move(fds)] {});
+}
+
+void Tenant::NoteRefusal(uint64_t client, const std::string& action, const absl::Status& why) {
+  const Reason reason = ReasonOf(why);
+  ++stats_.refusals[static_cast<size_t>(reason)];
+  if (!audit_.Admit(AuditLog::Event::kRefusal)) return;
+  audit_.Write(AuditLog::Event::kRefusal, {{"client", std::to_string(client)},
+                                           {"action", action},
+                                           {"reason", ReasonName(reason)},
+                                           {"message", std::string(why.message())}});
+}
+
+}  // namespace rdmareg
