@@ -1,0 +1,54 @@
+#ifndef RDMAREG_CLIENT_CACHE_KEYS_H_
+#define RDMAREG_CLIENT_CACHE_KEYS_H_
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "client/support/status.h"
+#include "proto/access.h"
+#include "proto/common.pb-c.h"
+#include "rdmareg/core.h"
+
+namespace rdmareg::client {
+
+// A registration's keys on one device.
+struct Placement {
+  const char* device = "";  // From InternDevice.
+  uint64_t region = 0;
+  std::vector<rdmareg_segment> segments;
+};
+
+// What one registration got on one connection. Immutable: a reconnect replaces it.
+struct Keys {
+  // Refuses a reply that is missing, or whose segments do not cover its length.
+  static Result<Keys> Parse(const Rdmareg__V1__Lease* lease);
+
+  // `device` may be NULL if there is only one.
+  Result<const Placement*> On(const char* device) const;
+
+  uint64_t id = 0;  // The daemon's lease; 0 for a registration made in this process.
+  uint64_t length = 0;
+  Access access = 0;
+  bool exact = false;
+  bool dmabuf = false;
+  std::vector<Placement> placements;
+  std::shared_ptr<void> owner;  // Ends a registration made in this process.
+
+  // The client fills these in.
+  uint64_t epoch = 0;
+  uint64_t connection = 0;  // Its serial.
+};
+
+// The segments of the bytes from `offset` to `offset + length`.
+std::vector<rdmareg_segment> Slice(std::span<const rdmareg_segment> segments, uint64_t offset,
+                                   uint64_t length);
+
+// Returns a copy that lasts as long as the process, the same one for equal names.
+const char* InternDevice(std::string_view name);
+
+}  // namespace rdmareg::client
+
+#endif  // RDMAREG_CLIENT_CACHE_KEYS_H_

@@ -1,0 +1,6 @@
+RDMAREG_1 {
+  global:
+    rdmareg_*;
+  local:
+    *;
+};

@@ -1,0 +1,7 @@
+/* rdmareg: RDMA memory registration through the host's daemon. Link with -lrdmareg. */
+#ifndef RDMAREG_H_
+#define RDMAREG_H_
+
+#include "rdmareg/core.h"
+
+#endif /* RDMAREG_H_ */

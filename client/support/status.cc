@@ -1,0 +1,77 @@
+#include "client/support/status.h"
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdarg>
+#include <cstdio>
+#include <cstring>
+
+namespace rdmareg::client {
+namespace {
+
+[[gnu::format(printf, 1, 0)]] std::string FormatList(const char* format, va_list arguments) {
+  va_list again;
+  va_copy(again, arguments);
+  std::string text(std::max(0, std::vsnprintf(nullptr, 0, format, again)), '\0');
+  va_end(again);
+  std::vsnprintf(text.data(), text.size() + 1, format, arguments);
+  return text;
+}
+
+Reason ReasonOfErrno(int error) {
+  switch (error) {
+    case EMFILE:
+    case ENFILE:
+    case ENOBUFS:
+    case ENOMEM:
+    case ENOSPC:
+    case EFBIG:
+      return Reason::kExhausted;
+    case EACCES:
+    case EPERM:
+      return Reason::kDenied;
+    case EBADF:
+      return Reason::kDescriptor;
+    case EINVAL:
+      return Reason::kInvalid;
+    case ENOSYS:
+    case EOPNOTSUPP:
+      return Reason::kUnsupported;
+    default:
+      return Reason::kInternal;
+  }
+}
+
+}  // namespace
+
+std::string Format(const char* format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  std::string text = FormatList(format, arguments);
+  va_end(arguments);
+  return text;
+}
+
+Status Fail(Reason reason, const char* format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  std::string text = FormatList(format, arguments);
+  va_end(arguments);
+  return {reason, std::move(text)};
+}
+
+Status FailErrno(int error, const char* format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  std::string text = FormatList(format, arguments) + ": " + ErrnoText(error);
+  va_end(arguments);
+  if (error == EMFILE) text += "; close descriptors or raise the limit (ulimit -n)";
+  return {ReasonOfErrno(error), std::move(text)};
+}
+
+std::string ErrnoText(int error) {
+  char buffer[128];
+  return strerror_r(error, buffer, sizeof buffer);
+}
+
+}  // namespace rdmareg::client
