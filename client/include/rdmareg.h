@@ -3,5 +3,6 @@
 #define RDMAREG_H_
 
 #include "rdmareg/core.h"
+#include "rdmareg/transfer.h"
 
 #endif /* RDMAREG_H_ */
