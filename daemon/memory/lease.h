@@ -1,0 +1,126 @@
+#ifndef RDMAREG_DAEMON_MEMORY_LEASE_H_
+#define RDMAREG_DAEMON_MEMORY_LEASE_H_
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/status/statusor.h"
+#include "daemon/memory/region.h"
+#include "daemon/tenant/quota.h"
+
+namespace rdmareg {
+
+class Lease;
+class RegionCache;
+
+using LeaseId = uint64_t;
+
+// Whoever holds leases: a client, or a named buffer. A revocation calls these with no lock held.
+class LeaseHolder {
+ public:
+  virtual ~LeaseHolder() = default;
+
+  // The lease takes no new operations, and its keys are about to die. Must not block.
+  virtual void NoteRevoked(const Lease& lease, const std::string& why) = 0;
+  // Returns when the NIC has let go of every operation on the holder's revoked leases.
+  virtual void EndRevokedOperations() = 0;
+};
+
+struct LeaseOwner {
+  std::weak_ptr<LeaseHolder> holder;
+  uint64_t client = 0;  // 0 if no client holds it.
+  std::string label;
+};
+
+struct LeaseTerms {
+  uint64_t offset = 0;  // In the buffer.
+  uint64_t length = 0;
+  Access access = 0;
+  bool exact = false;
+};
+
+// One operation's hold on a lease, which cannot be released meanwhile. Destruction never blocks.
+class LeaseUse {
+ public:
+  LeaseUse() = default;
+  LeaseUse(LeaseUse&&) noexcept = default;
+  LeaseUse& operator=(LeaseUse other) noexcept {
+    lease_.swap(other.lease_);
+    return *this;
+  }
+  ~LeaseUse();
+
+  const Lease& operator*() const { return *lease_; }
+  const Lease* operator->() const { return lease_.get(); }
+  explicit operator bool() const { return lease_ != nullptr; }
+
+ private:
+  friend class Lease;
+  explicit LeaseUse(std::shared_ptr<Lease> lease) : lease_(std::move(lease)) {}
+
+  std::shared_ptr<Lease> lease_;
+};
+
+// A hold on a range of a buffer, with one region on each of its devices. Made by RegionCache.
+// Thread-safe. Only Release, Drop and the destruction of a lease that had neither may block.
+class Lease : public std::enable_shared_from_this<Lease> {
+ public:
+  using Regions = absl::InlinedVector<std::shared_ptr<const Region>, 1>;
+
+  Lease(std::shared_ptr<RegionCache> cache, Charge charge, Regions regions, const LeaseTerms& terms,
+        LeaseOwner owner);
+  ~Lease();
+
+  LeaseId id() const { return id_; }
+  const LeaseTerms& terms() const { return terms_; }
+  const LeaseOwner& owner() const { return owner_; }
+  const Regions& regions() const { return regions_; }
+
+  // Its region in `domain`, or null.
+  const Region* RegionIn(const Domain& domain) const;
+  // From the byte at `offset` in the lease, which the caller has checked, to the end of its segment
+  // or of the lease.
+  Segment SegmentAt(const Region& region, uint64_t offset) const;
+
+  // Fails once the lease has been released or revoked.
+  absl::StatusOr<LeaseUse> Use();
+
+  // Ends the lease, and returns once the regions that only it held are deregistered. With
+  // operations in flight it fails as busy or, with `defer`, leaves that to a worker after the last.
+  absl::Status Release(bool defer);
+
+  // The two halves of ending it by force. In between, the caller ends its operations.
+  // MarkRevoked returns false if the lease was revoked before.
+  bool MarkRevoked() { return (state_.fetch_or(kClosed | kRevoked) & kRevoked) == 0; }
+  absl::Status Drop();
+
+  bool revoked() const { return (state_ & kRevoked) != 0; }
+
+ private:
+  friend class LeaseUse;
+  void EndUse();
+
+  static constexpr uint64_t kClosed = 1;    // It takes no new operations.
+  static constexpr uint64_t kDeferred = 2;  // The last operation has it dropped.
+  static constexpr uint64_t kRevoked = 4;
+  static constexpr uint64_t kDropped = 8;
+  static constexpr uint64_t kOneUse = 16;
+
+  const LeaseId id_;
+  const std::shared_ptr<RegionCache> cache_;
+  const Charge charge_;
+  const Regions regions_;
+  const LeaseTerms terms_;
+  const LeaseOwner owner_;
+  std::atomic<uint64_t> state_ = 0;
+};
+
+}  // namespace rdmareg
+
+#endif  // RDMAREG_DAEMON_MEMORY_LEASE_H_

@@ -1,0 +1,226 @@
+#include "daemon/memory/region_cache.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/time/clock.h"
+#include "daemon/support/error.h"
+#include "daemon/support/log.h"
+
+namespace rdmareg {
+namespace {
+
+// Checks a request against the descriptor that came with it, before the cache can answer: a
+// read-only descriptor must not find a writable region. Fills in what the request implies.
+absl::Status Settle(const Source& source, LeaseRequest& request) {
+  if ((request.access & ~kAllAccess) != 0) {
+    return Error(Reason::kInvalid, "access %#x has unknown bits; use only those in %#x",
+                 request.access, kAllAccess);
+  }
+  RETURN_IF_ERROR(CheckRange(source, request.offset, request.length));
+
+  const bool peers_modify = (request.access & kRemoteModify) != 0;
+  if (peers_modify) request.access |= kLocalWrite;
+  if ((request.access & kLocalWrite) != 0 && !source.writable) {
+    return Error(Reason::kDenied,
+                 "the descriptor is read-only or sealed against writing; ask for read access "
+                 "only, or send a writable descriptor");
+  }
+  if (request.sharing == Sharing::kDefault) {
+    request.sharing = peers_modify ? Sharing::kExact : Sharing::kAny;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status RevokedMeanwhile() {
+  return Error(Reason::kRevoked, "the region was revoked before the lease could be granted");
+}
+
+}  // namespace
+
+const char* NameOf(RegionState state) {
+  constexpr const char* kNames[] = {"registering", "live", "deregistering", "stuck"};
+  return kNames[static_cast<int>(state)];
+}
+
+RegionCache::RegionCache(std::shared_ptr<Tenant> tenant)
+    : tenant_(std::move(tenant)), buffers_(tenant_->quota()) {}
+
+absl::StatusOr<std::shared_ptr<Lease>> RegionCache::Acquire(
+    const Source& source, LeaseRequest request, std::span<const std::shared_ptr<Domain>> domains,
+    LeaseOwner owner) {
+  RETURN_IF_ERROR(Settle(source, request));
+  ASSIGN_OR_RETURN(Charge charge, tenant_->quota().Reserve(Resource::kLeases));
+
+  Lease::Regions regions;
+  for (const std::shared_ptr<Domain>& domain : domains) {
+    const RegionSpec spec{
+        {domain.get(), source.id, request.access, request.relaxed}, request.offset, request.length};
+    auto region = Hold(source, spec, request.sharing, domain);
+    if (!region.ok()) {
+      LetGo(regions).IgnoreError();
+      return region.status();
+    }
+    regions.push_back(*std::move(region));
+  }
+  const LeaseTerms terms{request.offset, request.length, request.access,
+                         request.sharing != Sharing::kAny};
+  return Attach(std::move(charge), std::move(regions), terms, std::move(owner));
+}
+
+absl::StatusOr<std::shared_ptr<Lease>> RegionCache::Share(const Lease& original, Access access,
+                                                          LeaseOwner owner) {
+  ASSIGN_OR_RETURN(Charge charge, tenant_->quota().Reserve(Resource::kLeases));
+  {
+    absl::MutexLock lock(&mu_);
+    if (!leases_.contains(&original)) return RevokedMeanwhile();
+    for (const auto& region : original.regions()) ++entries_.at(region->id()).holds;
+  }
+  LeaseTerms terms = original.terms();
+  terms.access &= access;
+  return Attach(std::move(charge), original.regions(), terms, std::move(owner));
+}
+
+absl::StatusOr<std::shared_ptr<const Region>> RegionCache::Hold(
+    const Source& source, const RegionSpec& spec, Sharing sharing,
+    const std::shared_ptr<Domain>& domain) {
+  std::shared_ptr<Region> region;
+  Quota* keys = nullptr;
+  {
+    absl::MutexLock lock(&mu_);
+    if (Entry* const hit = AwaitHit(spec, sharing)) {
+      ++tenant_->stats().cache_hits;
+      ++hit->holds;
+      return hit->region;
+    }
+    // Entered before it is registered, so that concurrent misses wait for this one.
+    region = std::make_shared<Region>(spec, source.kind, domain);
+    entries_[region->id()].region = region;
+    if (sharing != Sharing::kExclusive) shareable_.Add(*region);
+    keys = &KeyQuota(domain->device());
+  }
+
+  ++tenant_->stats().cache_misses;
+  if (absl::Status made = region->Register(source, buffers_, *keys); !made.ok()) {
+    LetGo({region}).IgnoreError();
+    return made;
+  }
+  tenant_->stats().CountRegistration(absl::ToInt64Microseconds(absl::Now() - region->since()));
+
+  absl::MutexLock lock(&mu_);
+  entries_.at(region->id()).state = RegionState::kLive;
+  settled_.SignalAll();
+  return region;
+}
+
+RegionCache::Entry* RegionCache::AwaitHit(const RegionSpec& spec, Sharing sharing) {
+  if (sharing == Sharing::kExclusive) return nullptr;
+  while (const RegionId id = sharing == Sharing::kExact ? shareable_.FindEqual(spec)
+                                                        : shareable_.FindContaining(spec)) {
+    Entry& entry = entries_.at(id);
+    if (entry.state == RegionState::kLive) return &entry;
+    settled_.Wait(&mu_);
+  }
+  return nullptr;
+}
+
+// Whatever its own limit, a tenant leaves half of each NIC's keys to the others.
+Quota& RegionCache::KeyQuota(const Device& device) {
+  std::shared_ptr<Quota>& quota = key_quotas_[device.name()];
+  if (!quota) {
+    Limits limits;
+    limits[Resource::kRegions] = std::max(device.caps().max_regions / 2, 1U);
+    quota = std::make_shared<Quota>(
+        absl::StrFormat("on %s, where it may take half of the keys, tenant %s", device.name(),
+                        tenant_->name()),
+        limits, tenant_->quota().shared_from_this());
+  }
+  return *quota;
+}
+
+absl::Status RegionCache::LetGo(const Lease::Regions& regions) {
+  absl::Status result;
+  for (const auto& held : regions) {
+    std::shared_ptr<Region> unused;
+    {
+      absl::MutexLock lock(&mu_);
+      Entry& entry = entries_.at(held->id());
+      if (--entry.holds > 0) continue;
+      entry.state = RegionState::kDeregistering;
+      shareable_.Remove(*held);
+      unused = entry.region;
+    }
+    result.Update(Retire(*unused));
+  }
+  return result;
+}
+
+absl::Status RegionCache::Retire(Region& region) {
+  const absl::Status ended = region.Deregister();
+  if (!ended.ok()) {
+    Log(Severity::kError, "%s may still reach region %d of tenant %s: %s", region.device().name(),
+        region.id(), tenant_->name(), ended.message());
+  }
+  absl::MutexLock lock(&mu_);
+  settled_.SignalAll();
+  if (ended.ok()) {
+    entries_.erase(region.id());
+    return ended;
+  }
+  entries_.at(region.id()).state = RegionState::kStuck;
+  return Error(Reason::kDevice,
+               "%s; region %d stays registered and charged until the operator revokes it",
+               ended.message(), region.id());
+}
+
+absl::StatusOr<std::shared_ptr<Lease>> RegionCache::Attach(Charge charge, Lease::Regions regions,
+                                                           const LeaseTerms& terms,
+                                                           LeaseOwner owner) {
+  // Declared before the lock: if it is refused, its destructor gives up the holds.
+  auto lease = std::make_shared<Lease>(shared_from_this(), std::move(charge), std::move(regions),
+                                       terms, std::move(owner));
+  absl::MutexLock lock(&mu_);
+  for (const auto& region : lease->regions()) {
+    if (entries_.at(region->id()).revoked) return RevokedMeanwhile();
+  }
+  leases_.insert(lease.get());
+  return lease;
+}
+
+absl::Status RegionCache::Detach(Lease& lease) {
+  {
+    absl::MutexLock lock(&mu_);
+    leases_.erase(&lease);
+  }
+  return LetGo(lease.regions());
+}
+
+std::vector<RegionCache::Listing> RegionCache::ListRegions() const {
+  std::vector<Listing> all;
+  absl::MutexLock lock(&mu_);
+  all.reserve(entries_.size());
+  for (const auto& [id, entry] : entries_) all.push_back({entry.region, entry.state});
+  return all;
+}
+
+std::vector<std::shared_ptr<Lease>> RegionCache::ListLeases() const {
+  std::vector<std::shared_ptr<Lease>> all;
+  absl::MutexLock lock(&mu_);
+  all.reserve(leases_.size());
+  for (Lease* const lease : leases_) {
+    if (auto alive = lease->weak_from_this().lock()) all.push_back(std::move(alive));
+  }
+  return all;
+}
+
+size_t RegionCache::region_count() const {
+  absl::MutexLock lock(&mu_);
+  return entries_.size();
+}
+
+size_t RegionCache::lease_count() const {
+  absl::MutexLock lock(&mu_);
+  return leases_.size();
+}
+
+}  // namespace rdmareg
