@@ -2,11 +2,12 @@
 
 import contextlib
 import gc
+import subprocess
 import sys
 
 import pytest
 
-from tests.support import MACHINE, OUT, ROOT, Daemon, Process
+from tests.support import MACHINE, OUT, ROOT, Daemon, Peer, Process
 
 sys.path.insert(0, str(OUT / "python"))
 
@@ -80,3 +81,18 @@ def spawn(start_daemon):
             return stack.enter_context(Process(env={**directory, **(env or {})}, **identity))
 
         yield start
+
+
+@pytest.fixture
+def peer():
+    """A plain libibverbs program on rxe0."""
+    with Peer() as peer:
+        yield peer
+
+
+@pytest.fixture
+def rxe1():
+    """A second NIC in the guest, at the other end of rxe0's cable."""
+    subprocess.run("rdma link add rxe1 type rxe netdev rdma1".split(), check=True)
+    yield "rxe1"
+    subprocess.run("rdma link delete rxe1".split(), check=True)
