@@ -34,6 +34,8 @@ class Extension {
   // Before the program sees the event. Those of kind DISCONNECTED and RECONNECTED come here too,
   // the latter before any lease is registered again.
   virtual void OnEvent(const Event& event) {}
+  // A release has found its lease pinned. Unpin whatever has finished by now, without waiting.
+  virtual void OnBusy() {}
   // The program is closing the client, whose connection is still open. Let go of the client here.
   virtual void OnClose() {}
 };

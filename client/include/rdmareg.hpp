@@ -1,0 +1,10 @@
+// rdmareg for C++17 and later: owners over the C ABI, header only. Link with -lrdmareg.
+#ifndef RDMAREG_HPP_
+#define RDMAREG_HPP_
+
+#include "rdmareg.h"
+#include "rdmareg/client.hpp"
+#include "rdmareg/lease.hpp"
+#include "rdmareg/result.hpp"
+
+#endif  // RDMAREG_HPP_
