@@ -1,0 +1,18 @@
+#include "daemon/ctl/commands.h"
+
+namespace rdmareg::ctl {
+namespace {
+
+void AddAll(Command root) {
+  AddStatus(root);
+  AddListings(root);
+  AddTop(root);
+  AddActions(root);
+}
+
+}  // namespace
+}  // namespace rdmareg::ctl
+
+int main(int argc, char** argv) {
+  return rdmareg::ctl::RunCommandLine(argc, argv, rdmareg::ctl::AddAll);
+}
