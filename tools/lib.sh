@@ -47,13 +47,3 @@ build_tree() {
   bazel build --show_result=0 --ui_event_filters=-info "$@" "//:$name" </dev/null >&2
   "$PYTHON" tools/copy_tree.py "bazel-bin/$name.json" "$OUT"
 }
-
-# Afterwards, "${GUEST[@]}" takes the arguments of ./dev vm.
-prepare_guest() {
-  need build vm
-  # shellcheck source=tools/guest/kit.sh
-  source tools/guest/kit.sh
-  local kit
-  kit=$(guest_kit)
-  GUEST=("$PYTHON" tools/guest/boot.py "$kit")
-}

@@ -13,6 +13,7 @@ cat stderr >"$(port stderr)" &
 exec 3>stdout 4>stderr
 
 ulimit -H -n 524288
+# shellcheck disable=SC2002
 cat "$(port stdin)" | {
   (exec setsid -w sh command.sh >&3 2>&4 3>&- 4>&-)
   status=$?
