@@ -29,7 +29,7 @@ void Assign(const std::string& name, const std::string& text, Integer& value) {
   }
 }
 
-int Fail(std::string_view message, int status) {
+int Fail(const std::string& message, int status) {
   absl::FPrintF(stderr, "rdmaregctl: %s\n", Printable(message));
   return status;
 }
@@ -101,7 +101,7 @@ int RunCommandLine(int argc, char** argv, const std::function<void(Command)>& de
 
   const absl::Status result = action(context);
   const bool written = std::fflush(stdout) == 0 && std::ferror(stdout) == 0;
-  if (!result.ok()) return Fail(result.message(), 1);
+  if (!result.ok()) return Fail(std::string(result.message()), 1);
   return written ? 0 : Fail("cannot write to standard output", 1);
 }
 

@@ -18,6 +18,7 @@ std::string RenderStatus(const v1::DaemonStatus& status) {
   summary.Add("epoch", absl::StrFormat("%016x", status.epoch()));
   summary.Add("config", status.config_file().empty() ? "built-in defaults" : status.config_file());
   if (!status.config_error().empty()) summary.Add("reload failed", status.config_error());
+  summary.Add("metrics", status.metrics_address().empty() ? "off" : status.metrics_address());
   summary.Add("devices",
               absl::StrFormat("%d, %d healthy", status.devices(), status.healthy_devices()));
   summary.Add("tenants", status.tenants());
