@@ -86,7 +86,7 @@ class Device : public std::enable_shared_from_this<Device> {
   // controls everything in it. Fails with kUnsupported unless `caps().direct`.
   absl::StatusOr<std::shared_ptr<Domain>> CreateExportedDomain();
 
-  // For DeviceSet: when event_fd() is readable, TakeEvents() has something to do.
+  // For DeviceSet, whose thread sleeps on event_fd(). TakeEvents() does not wait for an event.
   virtual int event_fd() const = 0;
   virtual std::vector<DeviceEvent> TakeEvents() = 0;
   void MarkFailed() { failed_ = true; }

@@ -11,17 +11,11 @@
 #include "absl/base/thread_annotations.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "base/unique_fd.h"
 #include "daemon/device/device.h"
+#include "daemon/device/doorbell.h"
+#include "daemon/device/source.h"
 
 namespace rdmareg {
-
-class DeviceSource;
-
-struct SkippedDevice {
-  std::string name;
-  std::string why;
-};
 
 // Thread-safe. The accessors touch only memory.
 class DeviceSet {
@@ -29,13 +23,14 @@ class DeviceSet {
   // Runs on the set's thread, one event at a time, with no lock held and after the set and the
   // device show the change. All devices wait for it, so it should not enter the driver.
   using Listener = std::function<void(const DeviceEvent&)>;
+  using Sources = std::vector<std::unique_ptr<DeviceSource>>;
 
   // `names` are the values of --device: a NIC's name, "soft" or "soft:OPTIONS". None means every
   // NIC, present or future. With no usable device it fails, saying why and what to do.
   static absl::StatusOr<std::unique_ptr<DeviceSet>> Open(const std::vector<std::string>& names);
 
   // Takes what the sources have, even if that is nothing.
-  explicit DeviceSet(std::vector<std::unique_ptr<DeviceSource>> sources);
+  static absl::StatusOr<std::unique_ptr<DeviceSet>> Create(Sources sources);
   ~DeviceSet();
 
   // Starts the thread. Events since construction are delivered too. Call it once.
@@ -51,33 +46,18 @@ class DeviceSet {
   absl::Status CheckUsable() const;
 
  private:
+  DeviceSet(Sources sources, Doorbell stop);
+
+  bool Sleep() const;
   void Run(const Listener& listener);
   std::vector<DeviceEvent> Rescan();
 
-  const std::vector<std::unique_ptr<DeviceSource>> sources_;
-  const UniqueFd stop_;
+  const Sources sources_;
+  const Doorbell stop_;
   mutable absl::Mutex mu_;
   DeviceList devices_ ABSL_GUARDED_BY(mu_);
   std::vector<SkippedDevice> skipped_ ABSL_GUARDED_BY(mu_);
   std::thread thread_;
-};
-
-// Where a DeviceSet gets devices of one kind. One thread calls it at a time.
-class DeviceSource {
- public:
-  struct Found {
-    DeviceList devices;
-    std::vector<SkippedDevice> skipped;
-  };
-
-  virtual ~DeviceSource() = default;
-
-  // All that there is now. A device that is still there is the same object as last time.
-  virtual Found Scan() = 0;
-
-  // When fd() is readable, Changed() makes it unreadable and says whether a scan is due.
-  virtual int fd() const = 0;
-  virtual bool Changed() = 0;
 };
 
 }  // namespace rdmareg

@@ -2,48 +2,30 @@
 #ifndef RDMAREG_DAEMON_DEVICE_PORT_H_
 #define RDMAREG_DAEMON_DEVICE_PORT_H_
 
-#include <array>
 #include <cstdint>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "daemon/support/subnet.h"
 
 namespace rdmareg {
 
 // A global identifier in network byte order. On RoCE it is an IPv6 or IPv4-mapped address.
 struct Gid {
-  std::array<uint8_t, 16> bytes{};
+  IpAddress bytes{};
 
   // Takes an IPv4 or IPv6 address.
   static absl::StatusOr<Gid> Parse(std::string_view text);
   // Dotted for an IPv4-mapped address.
-  std::string ToString() const;
+  std::string ToString() const { return FormatIpAddress(bytes); }
 
   bool IsZero() const { return *this == Gid(); }
-  bool IsIpv4() const;
+  bool IsIpv4() const { return rdmareg::IsIpv4(bytes); }
   bool IsLinkLocal() const;  // fe80::/10 or 169.254/16.
 
   bool operator==(const Gid&) const = default;
-};
-
-class Subnet {
- public:
-  // Takes "10.0.0.0/8", "fd00::/64" or a single address.
-  static absl::StatusOr<Subnet> Parse(std::string_view text);
-  std::string ToString() const;
-
-  // An IPv6 subnet contains no IPv4 address, not even ::/0.
-  bool Contains(const Gid& gid) const;
-
-  bool operator==(const Subnet&) const = default;
-
- private:
-  Subnet(const Gid& base, int bits) : base_(base), bits_(bits) {}
-
-  Gid base_;
-  int bits_;  // Of all 128, also for IPv4.
 };
 
 enum class GidType : uint8_t { kInfiniBand, kRoceV1, kRoceV2 };

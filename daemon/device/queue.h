@@ -106,6 +106,13 @@ class QueuePair {
   virtual Posted PostReceive(std::span<const ReceiveRequest> requests) = 0;
 };
 
+// For implementations, so that all refuse the same requests in the same words.
+absl::Status Validate(const SendRequest& request, const QueuePairOptions& options);
+absl::Status Validate(const ReceiveRequest& request, const QueuePairOptions& options);
+absl::Status QueueFullError(const char* queue, uint32_t depth);
+absl::Status NotConnectedError();
+absl::Status NotResetError();
+
 }  // namespace rdmareg
 
 #endif  // RDMAREG_DAEMON_DEVICE_QUEUE_H_

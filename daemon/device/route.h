@@ -20,7 +20,7 @@ struct RouteQuery {
   std::string device;  // A device's name, one of its IP addresses, or an interface.
   uint8_t port = 0;    // 0 is any.
   std::optional<uint32_t> gid_index;
-  std::vector<Subnet> subnets;   // The GID is in one of these.
+  std::vector<Subnet> subnets;   // The GID is in one of these, preferably an early one.
   std::optional<uint16_t> pkey;  // Matched without its membership bit.
   std::optional<Gid> peer;       // A preference: a GID of the same family and scope comes first.
 };

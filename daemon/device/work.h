@@ -71,7 +71,7 @@ struct WorkCompletion {
   uint64_t id = 0;
   uint32_t queue_pair = 0;  // Its number.
   WorkStatus status = WorkStatus::kOk;
-  Opcode opcode = Opcode::kWrite;
+  Opcode opcode = Opcode::kWrite;  // A sender sees kWrite or kSend with an immediate too.
   bool has_immediate = false;
   uint32_t immediate = 0;  // In host byte order.
   uint32_t length = 0;     // Of a receive.

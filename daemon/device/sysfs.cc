@@ -1,0 +1,54 @@
+#include "daemon/device/sysfs.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <climits>
+#include <cstdlib>
+
+#include "absl/strings/ascii.h"
+#include "base/unique_fd.h"
+
+namespace rdmareg {
+
+std::optional<std::string> ReadAttribute(const std::string& path) {
+  const UniqueFd fd(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  if (!fd) return std::nullopt;
+  std::string text;
+  std::array<char, 4096> chunk{};
+  while (text.size() < 16 * chunk.size()) {
+    const ssize_t size = read(fd.get(), chunk.data(), chunk.size());
+    if (size < 0) return std::nullopt;
+    if (size == 0) break;
+    text.append(chunk.data(), size);
+  }
+  absl::StripTrailingAsciiWhitespace(&text);
+  return text;
+}
+
+std::string LinkName(const std::string& path) {
+  std::array<char, PATH_MAX> resolved{};
+  if (realpath(path.c_str(), resolved.data()) == nullptr) return "";
+  const std::string target = resolved.data();
+  return target.substr(target.rfind('/') + 1);
+}
+
+std::vector<std::string> ListDirectory(const std::string& path) {
+  std::vector<std::string> names;
+  DIR* const directory = opendir(path.c_str());
+  if (directory == nullptr) return names;
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread has this stream.
+  while (const dirent* entry = readdir(directory)) {
+    if (entry->d_name[0] != '.') names.emplace_back(entry->d_name);
+  }
+  closedir(directory);
+  std::sort(names.begin(), names.end());
+  return names;
+}
+
+bool Exists(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
+
+}  // namespace rdmareg
