@@ -1,0 +1,121 @@
+"""Makes the wheel: for pip, as a PEP 517 backend, and for ./dev package.
+
+    build_wheel.py PRODUCTS DIST
+
+The package calls its library through ctypes, so one wheel serves every Python 3. This backend
+needs nothing from a package index.
+"""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import io
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+import zipfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+VERSION = (ROOT / "VERSION").read_text().strip()
+NAME = f"rdmareg-{VERSION}"
+LIBRARY = "librdmareg.so.1"
+
+# The newest symbol versions that RHEL 9 has. Ubuntu 22.04 has them all too.
+MANYLINUX = "manylinux_2_34"
+NEWEST_SYMBOLS = {"GLIBC": (2, 34), "GLIBCXX": (3, 4, 29), "CXXABI": (1, 3, 13), "GCC": (7, 0, 0)}
+
+
+def metadata() -> bytes:
+    readme = ROOT / "README.md"
+    return f"""\
+Metadata-Version: 2.1
+Name: rdmareg
+Version: {VERSION}
+Summary: RDMA memory registration for GPU and host memory, through the host's rdmareg daemon
+License: Apache-2.0
+Classifier: Operating System :: POSIX :: Linux
+Classifier: Typing :: Typed
+Requires-Python: >=3.9
+Description-Content-Type: text/markdown
+
+""".encode() + (readme.read_bytes() if readme.exists() else b"")
+
+
+def symbols_too_new(library: Path) -> list[str]:
+    table = subprocess.check_output(["objdump", "-T", library], text=True)
+    return [f"{name}@{family}_{version}"
+            for family, version, name in re.findall(r"\(([A-Z]+)_([\d.]+)\)\s+(\S+)", table)
+            if tuple(map(int, version.split("."))) > NEWEST_SYMBOLS.get(family, ())]
+
+
+def write_wheel(library: Path, folder: Path) -> Path:
+    system = "linux" if symbols_too_new(library) else MANYLINUX
+    tag = f"py3-none-{system}_{platform.machine()}"
+    sources = ROOT / "client/python"
+    files = {str(path.relative_to(sources)): path.read_bytes()
+             for path in sorted(sources.glob("rdmareg/**/*")) if path.suffix in (".py", ".typed")}
+    with tempfile.TemporaryDirectory() as scratch:
+        subprocess.check_call(["strip", "--strip-unneeded", library, "-o", f"{scratch}/{LIBRARY}"])
+        files[f"rdmareg/{LIBRARY}"] = Path(scratch, LIBRARY).read_bytes()
+
+    info = f"{NAME}.dist-info"
+    files[f"{info}/LICENSE"] = (ROOT / "LICENSE").read_bytes()
+    files[f"{info}/METADATA"] = metadata()
+    files[f"{info}/WHEEL"] = (
+        f"Wheel-Version: 1.0\nGenerator: rdmareg\nRoot-Is-Purelib: false\nTag: {tag}\n".encode())
+    record = ""
+    for name, data in files.items():
+        digest = base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()
+        record += f"{name},sha256={digest},{len(data)}\n"
+    files[f"{info}/RECORD"] = f"{record}{info}/RECORD,,\n".encode()
+
+    path = folder / f"{NAME}-{tag}.whl"
+    with zipfile.ZipFile(path, "w") as wheel:
+        for name, data in files.items():
+            entry = zipfile.ZipInfo(name)
+            entry.external_attr = 0o100644 << 16
+            wheel.writestr(entry, data, zipfile.ZIP_DEFLATED)
+    return path
+
+
+def build_wheel(wheel_directory: str, config_settings: object = None,
+                metadata_directory: object = None) -> str:
+    remedy = ("Building rdmareg needs the `build` packages of tools/packages.txt, which "
+              "`./dev build` in a clone installs. A wheel from `./dev package` needs none.")
+    if not shutil.which("bazel"):
+        sys.exit(f"There is no bazel on PATH. {remedy}")
+    # pip's clone is temporary, so neither a server nor its outputs should outlive this call.
+    with tempfile.TemporaryDirectory() as scratch:
+        if subprocess.call(["bazel", "--batch", f"--output_base={scratch}/base", "build",
+                            f"--symlink_prefix={scratch}/", "--experimental_no_product_name_out_symlink",
+                            f"//client:{LIBRARY}"], cwd=ROOT):
+            sys.exit(f"The library did not build. {remedy}")
+        return write_wheel(Path(scratch, "bin/client", LIBRARY), Path(wheel_directory)).name
+
+
+def build_sdist(sdist_directory: str, config_settings: object = None) -> str:
+    path = Path(sdist_directory, f"{NAME}.tar.gz")
+    with tarfile.open(path, "w:gz") as archive:
+        for name in subprocess.check_output(["git", "ls-files"], cwd=ROOT, text=True).splitlines():
+            archive.add(ROOT / name, f"{NAME}/{name}")
+        entry = tarfile.TarInfo(f"{NAME}/PKG-INFO")
+        entry.size = len(metadata())
+        archive.addfile(entry, io.BytesIO(metadata()))
+    return path.name
+
+
+def main(products: Path, dist: Path) -> None:
+    library = products / "lib" / LIBRARY
+    if symbols := symbols_too_new(library):
+        sys.exit(f"the wheel would not load on RHEL 9, which lacks: {' '.join(symbols)}")
+    print(write_wheel(library, dist))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), Path(sys.argv[2]))
