@@ -1,8 +1,13 @@
-// The daemon's log. It goes to spdlog, whose headers stay out of every other file this way.
+// The daemon's log: standard error through spdlog, or the journal if that is where standard error
+// leads. Thread-safe.
 #ifndef RDMAREG_DAEMON_SUPPORT_LOG_H_
 #define RDMAREG_DAEMON_SUPPORT_LOG_H_
 
+#include <optional>
+#include <span>
 #include <string>
+#include <string_view>
+#include <utility>
 
 #include "absl/strings/str_format.h"
 
@@ -10,13 +15,33 @@ namespace rdmareg {
 
 enum class Severity { kDebug, kInfo, kWarning, kError };
 
-// Thread-safe. Escapes whatever could forge a line or drive a terminal. Never pass keys or tokens.
+std::optional<Severity> ParseSeverity(std::string_view name);
+// Lesser entries are dropped, except those of the audit log.
+void SetLogLevel(Severity least);
+
+// Escapes whatever could forge a line or drive a terminal. Never pass keys or tokens.
 void LogText(Severity severity, const std::string& text);
 
 template <typename... Args>
 void Log(Severity severity, const absl::FormatSpec<Args...>& format, const Args&... args) {
   LogText(severity, absl::StrFormat(format, args...));
 }
+
+// Writes `audit key=value key="other value"`. The journal also gets each as the field RDMAREG_KEY.
+using LogField = std::pair<const char*, std::string>;
+void LogAudit(std::span<const LogField> fields);
+
+// While one exists, a thread does the writing, so a reader that stops reading stalls nobody else.
+// What then overflows the queue is dropped and counted. Destruction waits briefly for the rest.
+class BackgroundLog {
+ public:
+  BackgroundLog();
+  BackgroundLog(const BackgroundLog&) = delete;
+  BackgroundLog& operator=(const BackgroundLog&) = delete;
+  ~BackgroundLog();
+
+  static uint64_t dropped();
+};
 
 }  // namespace rdmareg
 

@@ -1,21 +1,14 @@
 #include "daemon/tenant/audit.h"
 
 #include <algorithm>
+#include <vector>
 
-#include "absl/strings/str_cat.h"
-#include "absl/strings/str_replace.h"
 #include "absl/time/clock.h"
-#include "daemon/support/log.h"
 
 namespace rdmareg {
 namespace {
 
 constexpr const char* kEventNames[] = {"grant", "refusal", "revocation"};
-
-std::string Quote(const std::string& value) {
-  if (!value.empty() && value.find_first_of(" \"\\=") == std::string::npos) return value;
-  return absl::StrCat("\"", absl::StrReplaceAll(value, {{"\\", "\\\\"}, {"\"", "\\\""}}), "\"");
-}
 
 }  // namespace
 
@@ -40,10 +33,10 @@ void AuditLog::Write(Event event, std::initializer_list<Field> fields) {
     absl::MutexLock lock(&mu_);
     suppressed = std::exchange(allowances_[index].suppressed, 0);
   }
-  std::string line = absl::StrCat("audit event=", kEventNames[index], " tenant=", Quote(tenant_));
-  for (const auto& [key, value] : fields) absl::StrAppend(&line, " ", key, "=", Quote(value));
-  if (suppressed > 0) absl::StrAppend(&line, " suppressed=", suppressed);
-  LogText(Severity::kInfo, line);
+  std::vector<Field> entry = {{"event", kEventNames[index]}, {"tenant", tenant_}};
+  entry.insert(entry.end(), fields);
+  if (suppressed > 0) entry.emplace_back("suppressed", std::to_string(suppressed));
+  LogAudit(entry);
 }
 
 }  // namespace rdmareg

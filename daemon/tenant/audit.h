@@ -8,6 +8,7 @@
 
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
+#include "daemon/support/log.h"
 
 namespace rdmareg {
 
@@ -18,7 +19,7 @@ namespace rdmareg {
 class AuditLog {
  public:
   enum class Event { kGrant, kRefusal, kRevocation };
-  using Field = std::pair<const char*, std::string>;
+  using Field = LogField;
 
   static constexpr double kBurst = 100;
   static constexpr double kPerSecond = 10;

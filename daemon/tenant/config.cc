@@ -1,0 +1,94 @@
+#include "daemon/tenant/config.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/strip.h"
+#include "base/unique_fd.h"
+#include "daemon/support/error.h"
+#include "daemon/tenant/config_schema.h"
+
+namespace rdmareg {
+namespace {
+
+absl::StatusOr<std::string> ReadFile(const std::string& path) {
+  constexpr size_t kMostBytes = 16 << 20;
+  const UniqueFd file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  struct stat about {};
+  if (!file || fstat(file.get(), &about) != 0) {
+    const int error = errno;
+    return SystemError(Reason::kInvalid, error, "cannot read " + path);
+  }
+  // A pipe would be empty at the next reload, which would lift every limit.
+  if (!S_ISREG(about.st_mode)) return Error(Reason::kInvalid, "%s: expected a regular file", path);
+
+  std::string text;
+  while (text.size() <= kMostBytes) {
+    char block[4096];
+    const ssize_t size = read(file.get(), block, sizeof block);
+    if (size == 0) return text;
+    if (size < 0) {
+      const int error = errno;
+      return SystemError(Reason::kInvalid, error, "cannot read " + path);
+    }
+    text.append(block, size);
+  }
+  return Error(Reason::kInvalid, "%s: expected a file of at most 16 MiB", path);
+}
+
+}  // namespace
+
+absl::StatusOr<ListenAddress> ListenAddress::Parse(std::string_view text) {
+  const size_t colon = text.rfind(':');
+  const bool port_alone = colon == std::string_view::npos;
+  std::string_view name = port_alone ? "localhost" : text.substr(0, colon);
+  const bool bracketed = name.starts_with('[') && name.ends_with(']');
+  if (bracketed) name = name.substr(1, name.size() - 2);
+
+  const std::optional<IpAddress> host = ParseIpAddress(name == "localhost" ? "127.0.0.1" : name);
+  uint32_t port = 0;
+  if (!host || bracketed == IsIpv4(*host) ||
+      !absl::SimpleAtoi(std::string(port_alone ? text : text.substr(colon + 1)), &port) ||
+      port > 0xffff) {
+    return Error(
+        Reason::kInvalid,
+        R"(expected a port, or an address such as "127.0.0.1:9747" or "[::]:9747", not "%s")",
+        text);
+  }
+  return ListenAddress{*host, static_cast<uint16_t>(port)};
+}
+
+std::string ListenAddress::ToString() const {
+  const std::string name = FormatIpAddress(host);
+  return absl::StrFormat("%s:%d", IsIpv4(host) ? name : "[" + name + "]", port);
+}
+
+absl::StatusOr<Config> ParseConfig(std::string_view text, const std::string& file) {
+  ASSIGN_OR_RETURN(const toml::table document, ParseToml(text, file));
+  return ReadConfig(ConfigValue(document));
+}
+
+absl::StatusOr<Config> LoadConfig(const std::string& path) {
+  ASSIGN_OR_RETURN(const std::string text, ReadFile(path));
+  return ParseConfig(text, path);
+}
+
+absl::Status CheckTenantName(std::string_view name) {
+  const auto plain = [](char c) {
+    return absl::ascii_isalnum(c) || c == '_' || c == '-' || c == '.';
+  };
+  if (!name.empty() && name.size() <= 63 && absl::ascii_isalnum(name.front()) &&
+      std::all_of(name.begin(), name.end(), plain)) {
+    return absl::OkStatus();
+  }
+  return Error(Reason::kInvalid,
+               "expected a tenant's name of at most 63 letters, digits, '_', '-' and '.', that "
+               "starts with a letter or digit");
+}
+
+}  // namespace rdmareg

@@ -1,0 +1,46 @@
+// The configuration file. docs/configuration.md describes it.
+#ifndef RDMAREG_DAEMON_TENANT_CONFIG_H_
+#define RDMAREG_DAEMON_TENANT_CONFIG_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "daemon/support/log.h"
+#include "daemon/tenant/policy.h"
+
+namespace rdmareg {
+
+inline constexpr char kDefaultConfigPath[] = "/etc/rdmareg/rdmareg.toml";
+
+struct ListenAddress {
+  // Takes "127.0.0.1:9747", "[::1]:9747", or a port alone, which is one of the loopback address.
+  static absl::StatusOr<ListenAddress> Parse(std::string_view text);
+  std::string ToString() const;
+  bool operator==(const ListenAddress&) const = default;
+
+  IpAddress host{};
+  uint16_t port = 0;  // 0 lets the kernel choose.
+};
+
+struct Config {
+  Policy policy;
+  std::vector<std::string> devices;  // Empty means every NIC.
+  Severity log_level = Severity::kInfo;
+  std::optional<ListenAddress> metrics;
+};
+
+// An error reads "FILE:LINE: KEY: expected ..., not ...". Both may block: they look up the names of
+// users and groups.
+absl::StatusOr<Config> ParseConfig(std::string_view text, const std::string& file);
+absl::StatusOr<Config> LoadConfig(const std::string& path);
+
+// Whether a tenant can have this name, which is also that of its socket directory.
+absl::Status CheckTenantName(std::string_view name);
+
+}  // namespace rdmareg
+
+#endif  // RDMAREG_DAEMON_TENANT_CONFIG_H_
