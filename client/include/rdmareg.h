@@ -3,6 +3,7 @@
 #define RDMAREG_H_
 
 #include "rdmareg/core.h"
+#include "rdmareg/gpu.h"
 #include "rdmareg/transfer.h"
 
 #endif /* RDMAREG_H_ */

@@ -1,0 +1,97 @@
+#include "client/gpu/stream.h"
+
+#include <algorithm>
+#include <chrono>
+#include <thread>
+
+namespace rdmareg::client::gpu {
+namespace {
+
+using Calls = api::SharedCalls;
+using std::chrono::microseconds;
+
+constexpr std::chrono::seconds kDefaultTimeout(30);
+constexpr microseconds kSpin(500);
+constexpr microseconds kLongestSleep(1000);
+
+Status Poll(const Context& context, api::Code (*query)(api::Handle), api::Handle handle,
+            Deadline deadline) {
+  RDMAREG_ASSIGN(const Scope scope, Scope::Enter(context));
+  const Runtime& runtime = context.runtime();
+  for (const auto start = Clock::now();;) {
+    const api::Code code = query(handle);
+    if (runtime.Succeeded(code)) return {};
+    if (code != api::kNotReady) return runtime.Check(code, "finish the work on a stream");
+    const auto now = Clock::now();
+    if (now >= deadline) {
+      return Fail(Reason::kTimeout,
+                  "%s GPU %d did not finish its work in time; look for a kernel that hangs, or "
+                  "allow longer",
+                  runtime.name(), context.gpu.ordinal);
+    }
+    // Sleeping for a fraction of the time waited so far adds only that fraction to a long wait.
+    if (now - start > kSpin) {
+      std::this_thread::sleep_for(std::min<Clock::duration>((now - start) / 32, kLongestSleep));
+    }
+  }
+}
+
+Result<Context> ProgramsContext() {
+  for (const Vendor vendor : kVendors) {
+    Runtime* const runtime = Runtime::Running(vendor);
+    if (runtime == nullptr) continue;
+    const std::optional<Context> current = runtime->CurrentContext();
+    return current ? *current : runtime->PrimaryContext(0);
+  }
+  return Fail(Reason::kGpu, "a stream or event was given, but this process has not started a GPU");
+}
+
+}  // namespace
+
+Result<Stream> MakeStream(const Context& context) {
+  api::Handle stream = nullptr;
+  RDMAREG_TRY(
+      Call(context, "make a stream", &Calls::StreamCreate, &stream, api::kStreamNonBlocking));
+  return Stream(context, stream);
+}
+
+Result<Event> MakeEvent(const Context& context) {
+  api::Handle event = nullptr;
+  RDMAREG_TRY(Call(context, "make an event", &Calls::EventCreate, &event, api::kEventNoTiming));
+  return Event(context, event);
+}
+
+Result<Event> Mark(const Context& context, api::Handle stream) {
+  RDMAREG_ASSIGN(Event event, MakeEvent(context));
+  RDMAREG_TRY(Call(context, "record an event", &Calls::EventRecord, event.get(), stream));
+  return event;
+}
+
+Deadline DeadlineIn(uint32_t timeout_ms) {
+  return Clock::now() + (timeout_ms == 0 ? kDefaultTimeout : std::chrono::milliseconds(timeout_ms));
+}
+
+Status AwaitEvent(const Context& context, api::Handle event, Deadline deadline) {
+  return Poll(context, context.runtime().calls().EventQuery, event, deadline);
+}
+
+Status AwaitStream(const Context& context, api::Handle stream, Deadline deadline) {
+  const auto query = context.runtime().calls().StreamQuery;
+  if (Poll(context, query, stream, Deadline()).ok()) return {};
+  // An event keeps us from waiting for work that other threads queue meanwhile. A stream of
+  // another context takes none of ours.
+  const Result<Event> event = Mark(context, stream);
+  return event.ok() ? AwaitEvent(context, event->get(), deadline)
+                    : Poll(context, query, stream, deadline);
+}
+
+Status Order::Await(std::optional<Context> context, Deadline deadline) const {
+  if (empty()) return {};
+  if (!context) {
+    RDMAREG_ASSIGN(context, ProgramsContext());
+  }
+  if (stream != nullptr) RDMAREG_TRY(AwaitStream(*context, NativeStream(stream), deadline));
+  return event != nullptr ? AwaitEvent(*context, event, deadline) : Status();
+}
+
+}  // namespace rdmareg::client::gpu
