@@ -6,19 +6,27 @@
 #include <cstring>
 
 namespace rdmareg {
-namespace {
 
-struct alignas(cmsghdr) Control {
-  std::byte bytes[CMSG_SPACE(kMaxPacketFds * sizeof(int))];
-};
-
-}  // namespace
+std::vector<UniqueFd> OwnDescriptors(msghdr& message) {
+  std::vector<UniqueFd> fds;
+  for (cmsghdr* header = CMSG_FIRSTHDR(&message); header != nullptr;
+       header = CMSG_NXTHDR(&message, header)) {
+    if (header->cmsg_level != SOL_SOCKET || header->cmsg_type != SCM_RIGHTS) continue;
+    const size_t count = (header->cmsg_len - CMSG_LEN(0)) / sizeof(int);
+    for (size_t i = 0; i < count; ++i) {
+      int fd = -1;
+      std::memcpy(&fd, CMSG_DATA(header) + i * sizeof fd, sizeof fd);
+      fds.emplace_back(fd);
+    }
+  }
+  return fds;
+}
 
 int SendPacket(int socket, std::span<const std::byte> bytes, std::span<const int> fds) {
   if (fds.size() > kMaxPacketFds) return EINVAL;
   iovec data{const_cast<std::byte*>(bytes.data()), bytes.size()};
   msghdr message{.msg_iov = &data, .msg_iovlen = 1};
-  Control control{};
+  PacketControl control{};
   if (!fds.empty()) {
     message.msg_control = &control;
     message.msg_controllen = CMSG_SPACE(fds.size_bytes());
@@ -33,26 +41,16 @@ int SendPacket(int socket, std::span<const std::byte> bytes, std::span<const int
 
 Packet ReceivePacket(int socket, std::span<std::byte> buffer) {
   iovec data{buffer.data(), buffer.size()};
-  Control control;
+  PacketControl control;
   msghdr message{
       .msg_iov = &data, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control};
   const ssize_t size = recvmsg(socket, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
   if (size < 0) return {.error = errno};
 
-  Packet packet{.bytes = buffer.first(size),
-                .bytes_truncated = (message.msg_flags & MSG_TRUNC) != 0,
-                .fds_truncated = (message.msg_flags & MSG_CTRUNC) != 0};
-  for (cmsghdr* header = CMSG_FIRSTHDR(&message); header != nullptr;
-       header = CMSG_NXTHDR(&message, header)) {
-    if (header->cmsg_level != SOL_SOCKET || header->cmsg_type != SCM_RIGHTS) continue;
-    const size_t count = (header->cmsg_len - CMSG_LEN(0)) / sizeof(int);
-    for (size_t i = 0; i < count; ++i) {
-      int fd = -1;
-      std::memcpy(&fd, CMSG_DATA(header) + i * sizeof fd, sizeof fd);
-      packet.fds.emplace_back(fd);
-    }
-  }
-  return packet;
+  return {.bytes = buffer.first(size),
+          .fds = OwnDescriptors(message),
+          .bytes_truncated = (message.msg_flags & MSG_TRUNC) != 0,
+          .fds_truncated = (message.msg_flags & MSG_CTRUNC) != 0};
 }
 
 }  // namespace rdmareg

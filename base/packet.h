@@ -2,6 +2,8 @@
 #ifndef RDMAREG_BASE_PACKET_H_
 #define RDMAREG_BASE_PACKET_H_
 
+#include <sys/socket.h>
+
 #include <cstddef>
 #include <span>
 #include <vector>
@@ -20,6 +22,14 @@ struct Packet {
   bool bytes_truncated = false;
   bool fds_truncated = false;  // The receiver is out of descriptors.
 };
+
+// Room for the descriptors of any one message.
+struct alignas(cmsghdr) PacketControl {
+  std::byte bytes[CMSG_SPACE(kMaxPacketFds * sizeof(int))];
+};
+
+// Takes the descriptors that recvmsg has just installed.
+std::vector<UniqueFd> OwnDescriptors(msghdr& message);
 
 // Returns 0 or an errno value.
 int SendPacket(int socket, std::span<const std::byte> bytes, std::span<const int> fds = {});

@@ -52,7 +52,8 @@ struct Welcome {
   uint64_t epoch = 0;
   uint64_t client = 0;
   // How many descriptors the client may have sent that no finished call has named. A call uses up
-  // the descriptors that it names, whatever its result, so its reply returns their credit.
+  // the descriptors that it names, so its reply returns their credit. The daemon drops the oldest
+  // of those beyond the window, and any that no call names within a minute.
   uint32_t window = 0;
   uint32_t reserved = 0;
   char token[32] = {};  // ASCII, without a terminator.

@@ -32,11 +32,14 @@ std::vector<std::shared_ptr<Lease>> LeaseTable::All() const {
 absl::Status LeaseTable::Release(LeaseId id, bool defer) {
   ASSIGN_OR_RETURN(const std::shared_ptr<Lease> lease, Find(id));
   absl::Status released = lease->Release(defer);
-  if (ReasonOf(released) != Reason::kBusy) {
-    absl::MutexLock lock(&mu_);
-    leases_.erase(id);
-  }
+  if (ReasonOf(released) != Reason::kBusy) Forget(id);
   return released;
+}
+
+void LeaseTable::Forget(LeaseId id) {
+  decltype(leases_)::node_type forgotten;
+  absl::MutexLock lock(&mu_);
+  forgotten = leases_.extract(id);
 }
 
 std::vector<std::shared_ptr<Lease>> LeaseTable::Close() {

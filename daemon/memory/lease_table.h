@@ -22,6 +22,8 @@ class LeaseTable {
 
   // See Lease::Release. Unless it fails as busy, the lease leaves the table.
   absl::Status Release(LeaseId id, bool defer) ABSL_LOCKS_EXCLUDED(mu_);
+  // Removes a revoked lease, whose revoker drops it.
+  void Forget(LeaseId id) ABSL_LOCKS_EXCLUDED(mu_);
   // Empties the table for good, and returns its leases.
   std::vector<std::shared_ptr<Lease>> Close() ABSL_LOCKS_EXCLUDED(mu_);
 

@@ -24,8 +24,12 @@ void Tenant::SetPolicy(TenantPolicy policy) {
   policy_.swap(replacement);
 }
 
-void Tenant::Discard(std::vector<TenantFd> fds) {
-  if (!fds.empty()) workers_.Post([fds = std::move(fds)] {});
+void Tenant::Discard(std::vector<UniqueFd> fds) {
+  if (fds.empty()) return;
+  Charge charge = quota_->Overdraw(Resource::kDescriptors, fds.size());
+  workers_.Post([charge = std::move(charge), fds = std::move(fds)]() mutable {
+    for (; !fds.empty(); charge.Refund(1)) fds.pop_back();
+  });
 }
 
 void Tenant::NoteRefusal(uint64_t client, const std::string& action, const absl::Status& why) {

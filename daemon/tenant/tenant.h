@@ -43,8 +43,8 @@ class Tenant {
   bool draining() const { return draining_; }
   void set_draining(bool draining) { draining_ = draining; }
 
-  // Closes the descriptors on a worker. They stay charged until then.
-  void Discard(std::vector<TenantFd> fds);
+  // Closes the descriptors on a worker. They are charged until then, over the limit if need be.
+  void Discard(std::vector<UniqueFd> fds);
 
   // Counts and audits a refusal. `client` is 0 before the handshake.
   void NoteRefusal(uint64_t client, const std::string& action, const absl::Status& why);

@@ -1,0 +1,101 @@
+#include "daemon/service/client.h"
+
+#include <sys/socket.h>
+
+#include <cerrno>
+#include <utility>
+
+#include "absl/time/clock.h"
+#include "base/packet.h"
+#include "daemon/service/host.h"
+#include "daemon/support/error.h"
+#include "daemon/support/random.h"
+#include "proto/frames.h"
+
+namespace rdmareg {
+namespace {
+
+std::atomic<uint64_t> next_id = 1;
+
+}  // namespace
+
+Client::Client(Host& host, std::shared_ptr<const PeerSocket> connection, Mapping status_page,
+               bool direct)
+    : host_(host),
+      connection_(std::move(connection)),
+      id_(next_id++),
+      token_(absl::StrFormat("%016x%016x", SecureRandom(), SecureRandom())),
+      command_(ReadCommand(peer().pid)),
+      since_(absl::Now()),
+      direct_(direct),
+      domains_(state().domains, direct),
+      inbox_(tenant()),
+      events_(std::move(status_page), connection_->socket.get()) {}
+
+absl::Status Client::Grant(const std::shared_ptr<Lease>& lease) {
+  RETURN_IF_ERROR(leases_.Add(lease));
+  if (tenant().audit().Admit(AuditLog::Event::kGrant)) {
+    const Region& region = *lease->regions().front();
+    tenant().audit().Write(AuditLog::Event::kGrant,
+                           {{"client", std::to_string(id_)},
+                            {"pid", std::to_string(peer().pid)},
+                            {"lease", std::to_string(lease->id())},
+                            {"region", std::to_string(region.id())},
+                            {"device", region.device().name()},
+                            {"bytes", std::to_string(lease->terms().length)},
+                            {"access", std::to_string(lease->terms().access)},
+                            {"label", lease->owner().label}});
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<uint64_t> Client::SendDescriptors(std::span<const int> fds) {
+  const auto count = static_cast<uint32_t>(fds.size());
+  const proto::Descriptors frame{.count = count, .first_id = next_descriptor_id_.fetch_add(count)};
+  const int error = (uncredited_ += count) > proto::kDaemonWindow
+                        ? EAGAIN
+                        : SendPacket(connection_->socket.get(), proto::Bytes(frame), fds);
+  if (error == 0) return frame.first_id;
+  uncredited_ -= count;
+  if (error == EAGAIN) {
+    return Error(Reason::kBusy,
+                 "the client has too many descriptors unread; read fd.sock and send credit");
+  }
+  return SystemError(Reason::kUnavailable, error, "cannot send descriptors to the client");
+}
+
+absl::Status Client::AddCredit(uint32_t count) {
+  if (count > uncredited_) {
+    return Error(Reason::kProtocol, "credit for %d descriptors, more than were sent", count);
+  }
+  uncredited_ -= count;
+  return absl::OkStatus();
+}
+
+void Client::Disconnect(const absl::Status& why) {
+  if (ended_.exchange(true)) return;
+  events_.MarkEnded(ReasonOf(why));
+  SendRefusal(connection_->socket.get(), why);
+  shutdown(connection_->socket.get(), SHUT_RDWR);
+  tenant().workers().Post([self = shared_from_this()] { self->Teardown(); });
+  inbox_.Close();
+}
+
+void Client::Teardown() {
+  absl::call_once(torn_down_, [this] {
+    const std::vector<std::shared_ptr<Lease>> leases = leases_.Close();
+    for (const auto& lease : leases) lease->MarkRevoked();
+    EndRevokedOperations();
+    // A region that will not go is logged, and stays visible.
+    for (const auto& lease : leases) lease->Drop().IgnoreError();
+  });
+  host_.clients.Remove(*this);
+}
+
+void Client::NoteRevoked(const Lease& lease, const std::string& why) {
+  events_.Post({.kind = Event::Kind::kLeaseRevoked, .id = lease.id(), .message = why});
+}
+
+void Client::EndRevokedOperations() {}
+
+}  // namespace rdmareg

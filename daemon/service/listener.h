@@ -1,0 +1,49 @@
+#ifndef RDMAREG_DAEMON_SERVICE_LISTENER_H_
+#define RDMAREG_DAEMON_SERVICE_LISTENER_H_
+
+#include <sys/types.h>
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/functional/any_invocable.h"
+#include "absl/status/statusor.h"
+#include "base/unique_fd.h"
+#include "daemon/service/event_loop.h"
+
+namespace rdmareg {
+
+// A listening Unix socket. For the event loop's thread only.
+class Listener {
+ public:
+  using Handler = absl::AnyInvocable<void(UniqueFd)>;
+
+  // Replaces whatever is at `path`, and removes the socket when destroyed. If `activated` holds a
+  // socket that is bound there, it takes that one instead, and leaves the path to its maker.
+  static absl::StatusOr<std::unique_ptr<Listener>> Open(EventLoop& loop, std::string path, int type,
+                                                        mode_t mode,
+                                                        std::vector<UniqueFd>& activated);
+  ~Listener();
+
+  // Until this is called, peers wait in the backlog. Accepted sockets are non-blocking.
+  absl::Status Serve(Handler handler);
+
+ private:
+  Listener(EventLoop& loop, std::string path, UniqueFd socket, bool owns_path)
+      : loop_(loop), path_(std::move(path)), socket_(std::move(socket)), owns_path_(owns_path) {}
+
+  void Accept();
+
+  EventLoop& loop_;
+  const std::string path_;
+  const UniqueFd socket_;
+  const bool owns_path_;
+  Handler handler_;
+  EventLoop::TimerId pause_;
+  bool starved_ = false;
+};
+
+}  // namespace rdmareg
+
+#endif  // RDMAREG_DAEMON_SERVICE_LISTENER_H_

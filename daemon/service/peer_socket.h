@@ -1,0 +1,41 @@
+#ifndef RDMAREG_DAEMON_SERVICE_PEER_SOCKET_H_
+#define RDMAREG_DAEMON_SERVICE_PEER_SOCKET_H_
+
+#include <memory>
+#include <utility>
+
+#include "base/unique_fd.h"
+#include "daemon/service/tenants.h"
+#include "daemon/tenant/identity.h"
+#include "daemon/tenant/quota.h"
+
+namespace rdmareg {
+
+// Shares an object whose destruction may block: whichever thread lets go last, it is destroyed on
+// the workers of `tenant`, which it must keep alive.
+template <typename T>
+std::shared_ptr<T> DestroyedOnWorker(Tenant& tenant, std::unique_ptr<T> object) {
+  return std::shared_ptr<T>(object.release(), [&tenant](T* last) {
+    tenant.workers().Post([doomed = std::unique_ptr<T>(last)] {});
+  });
+}
+
+// An accepted socket, charged to its tenant. Closing it also closes the descriptors that the peer
+// sent and we have not read, so it belongs in DestroyedOnWorker.
+struct PeerSocket {
+  std::shared_ptr<TenantState> state;
+  Peer peer;
+  Charge charge;
+  UniqueFd socket;
+};
+
+// Closes a socket that is charged to nobody and so may not queue for a worker. If the peer has left
+// a lingering TCP socket in it, a signal cuts that wait short.
+void CloseRefused(UniqueFd socket);
+
+// Sends a Refusal frame on a connection to fd.sock, if there is room for it.
+void SendRefusal(int socket, const absl::Status& why);
+
+}  // namespace rdmareg
+
+#endif  // RDMAREG_DAEMON_SERVICE_PEER_SOCKET_H_

@@ -1,0 +1,60 @@
+#ifndef RDMAREG_DAEMON_SERVICE_TENANTS_H_
+#define RDMAREG_DAEMON_SERVICE_TENANTS_H_
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/synchronization/mutex.h"
+#include "daemon/memory/domains.h"
+#include "daemon/memory/region_cache.h"
+#include "daemon/tenant/policy.h"
+#include "daemon/tenant/tenant.h"
+
+namespace rdmareg {
+
+// A tenant, and what each layer keeps for it. Destruction never blocks.
+struct TenantState {
+  explicit TenantState(std::shared_ptr<Tenant> owner)
+      : tenant(std::move(owner)), regions(std::make_shared<RegionCache>(tenant)) {}
+
+  const std::shared_ptr<Tenant> tenant;
+  TenantDomains domains;
+  const std::shared_ptr<RegionCache> regions;
+};
+
+// Every tenant, and the policy in force. One that the policy does not name comes into being on
+// first use, and may be forgotten once it holds nothing. Thread-safe; no method blocks.
+class Tenants {
+ public:
+  explicit Tenants(Policy policy);
+
+  std::shared_ptr<TenantState> FindOrAdd(const std::string& name) ABSL_LOCKS_EXCLUDED(mu_);
+  // Null if there is none.
+  std::shared_ptr<TenantState> Find(const std::string& name) const ABSL_LOCKS_EXCLUDED(mu_);
+  std::vector<std::shared_ptr<TenantState>> All() const ABSL_LOCKS_EXCLUDED(mu_);
+
+  std::shared_ptr<const Policy> policy() const ABSL_LOCKS_EXCLUDED(mu_);
+  // Applies to new work at once. Clients stay in their tenants, and nothing is taken away.
+  void SetPolicy(Policy policy) ABSL_LOCKS_EXCLUDED(mu_);
+
+  Quota& host_budget() const { return *host_budget_; }
+
+ private:
+  const TenantRule* RuleFor(const std::string& name) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  const TenantPolicy& PolicyFor(const std::string& name) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  void Add(const std::string& name) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  void ForgetIdle() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+
+  const std::shared_ptr<Quota> host_budget_;
+  mutable absl::Mutex mu_;
+  std::shared_ptr<const Policy> policy_ ABSL_GUARDED_BY(mu_);
+  std::map<std::string, std::shared_ptr<TenantState>> tenants_ ABSL_GUARDED_BY(mu_);
+  size_t crowd_ ABSL_GUARDED_BY(mu_) = 0;  // At this many, the idle ones are forgotten.
+};
+
+}  // namespace rdmareg
+
+#endif  // RDMAREG_DAEMON_SERVICE_TENANTS_H_
