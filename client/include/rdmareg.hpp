@@ -4,6 +4,7 @@
 
 #include "rdmareg.h"
 #include "rdmareg/client.hpp"
+#include "rdmareg/gpu.hpp"
 #include "rdmareg/lease.hpp"
 #include "rdmareg/result.hpp"
 

@@ -5,9 +5,11 @@
         print(lease.address, lease.rkey)
 """
 
+from . import gpu
 from ._client import Client, Event, Statistics, connect
 from ._describe import Description, Device, Host, Port, Usage, probe
 from ._errors import Error
+from ._layout import Layout
 from ._lease import Lease, Segment, release
 from ._native import version as _version
 from ._register import FdRange
@@ -22,12 +24,14 @@ __all__ = [
     "Event",
     "FdRange",
     "Host",
+    "Layout",
     "Lease",
     "Port",
     "Segment",
     "Statistics",
     "Usage",
     "connect",
+    "gpu",
     "probe",
     "release",
 ]

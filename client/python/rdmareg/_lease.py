@@ -8,7 +8,9 @@ from collections.abc import Iterable, Iterator
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple, TypeVar
 
+from . import _order
 from ._errors import Error
+from ._layout import Layout
 from ._native import Sized, checked, declare, decode, encode
 from ._options import LOCAL_WRITE, access_letters
 
@@ -213,6 +215,30 @@ class Lease:
         array.hold = hold
         view = memoryview(array).cast("B")
         return view if writable else view.toreadonly()
+
+    @property
+    def layout(self) -> Layout | None:
+        """Where the registered object's elements lie in the lease."""
+        return getattr(self._owner, "layout", None)
+
+    def sync(
+        self,
+        direction: str = "to_peer",
+        offset: int = 0,
+        length: int | None = None,
+        *,
+        stream: Any = None,
+        event: Any = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Call this before a peer reads ("to_peer") and after it wrote ("from_peer").
+
+        It waits for `event` and `stream` (by default the framework's current one; False for none),
+        then copies into or out of a staged lease's twin, or makes writes visible to the GPU.
+        """
+        with borrow(self) as (handle,):
+            order = _order.native([self], stream, event)
+            _order.sync(handle, direction, offset, length, order, timeout)
 
     def _lock(self) -> threading.RLock:
         """Held around each use of the handle, so that no other thread frees it meanwhile."""

@@ -1,0 +1,39 @@
+"""GPUs: their topology, and enough memory, streams and copies for a program with no framework.
+
+Registering a tensor needs nothing from here. These functions load and start CUDA or HIP.
+"""
+
+from ._gpu_memory import Event, Memory, Stream, allocate, allocate_pinned, copy
+from ._gpu_topology import (
+    Info,
+    Link,
+    Runtime,
+    count,
+    enable_peer,
+    find,
+    info,
+    link,
+    memory_info,
+    primary_context,
+    runtime,
+)
+
+__all__ = [
+    "Event",
+    "Info",
+    "Link",
+    "Memory",
+    "Runtime",
+    "Stream",
+    "allocate",
+    "allocate_pinned",
+    "copy",
+    "count",
+    "enable_peer",
+    "find",
+    "info",
+    "link",
+    "memory_info",
+    "primary_context",
+    "runtime",
+]
