@@ -36,7 +36,8 @@ struct FaultInfo {
 // In the order of Fault.
 inline constexpr auto kFaults = std::to_array<FaultInfo>({
     {Reason::kOk, ""},
-    {Reason::kInvalid, "the ring entry is malformed; something has overwritten the ring"},
+    {Reason::kProtocol,
+     "the ring is garbled, so something has overwritten it; make a new endpoint"},
     {Reason::kNotFound, "the operation names a lease that this client does not hold"},
     {Reason::kRevoked, "the operation's lease was revoked; register the memory again"},
     {Reason::kRange, "the operation's range leaves its lease, or a segment of it"},

@@ -40,8 +40,7 @@ struct Request {
     kGather = 1 << 3,     // The next entry is another piece of this message.
     kMore = 1 << 4,       // The next message belongs to this operation.
     kCancelled = 1 << 5,  // Skip this message and the rest of its operation.
-    kNotice = 1 << 6,     // Leave this message out of the completion's opcode and byte count.
-    kKnownFlags = (1 << 7) - 1,
+    kKnownFlags = (1 << 6) - 1,
   };
 
   Opcode opcode;
@@ -61,7 +60,8 @@ struct Request {
 // What exactly went wrong, where the Reason alone would not tell a person. Append only.
 enum class Fault : uint16_t {
   kNone = 0,
-  kMalformed = 1,
+  // In an endpoint's last completion, which is of no operation: its rings are read no more.
+  kGarbled = 1,
   kUnknownLease = 2,
   kRevokedLease = 3,
   kOutOfRange = 4,
@@ -137,8 +137,6 @@ struct EndpointHeader {
   uint32_t receive_entries;
   // Set by the daemon. A client that has moved a tail clears it, and then writes the eventfd.
   std::atomic<uint32_t> asleep;
-  // Set by the daemon when a tail made no sense. It reads these rings no more.
-  std::atomic<uint32_t> garbled;
   RequestCursors send;
   RequestCursors receive;
 };

@@ -48,6 +48,14 @@ class Lease {
   // waits for the last Unpin, which then frees the lease and may call the daemon.
   void Pin() { pins_.fetch_add(1, std::memory_order_relaxed); }
   void Unpin();
+  // For use under a lock: fails, and leaves the pin, if a deferred release is waiting.
+  bool TryUnpin() {
+    uint32_t pins = pins_.load(std::memory_order_relaxed);
+    while ((pins & kReleaseWanted) == 0) {
+      if (pins_.compare_exchange_weak(pins, pins - 1, std::memory_order_release)) return true;
+    }
+    return false;
+  }
 
  private:
   friend class Cache;

@@ -30,7 +30,14 @@ Client::Client(Host& host, std::shared_ptr<const PeerSocket> connection, Mapping
       direct_(direct),
       domains_(state().domains, direct),
       inbox_(tenant()),
-      events_(std::move(status_page), connection_->socket.get()) {}
+      events_(std::move(status_page), connection_->socket.get()),
+      endpoints_(host.transfers, state().tenant, id_, leases_, [this](const EndpointInfo& failed) {
+        events_.Post({.kind = Event::Kind::kEndpointFailed,
+                      .id = failed.id,
+                      .device = failed.device,
+                      .port = failed.port,
+                      .message = std::string(failed.failure.message())});
+      }) {}
 
 absl::Status Client::Grant(const std::shared_ptr<Lease>& lease) {
   RETURN_IF_ERROR(leases_.Add(lease));
@@ -85,7 +92,7 @@ void Client::Teardown() {
   absl::call_once(torn_down_, [this] {
     const std::vector<std::shared_ptr<Lease>> leases = leases_.Close();
     for (const auto& lease : leases) lease->MarkRevoked();
-    EndRevokedOperations();
+    endpoints_.CloseAll();
     // A region that will not go is logged, and stays visible.
     for (const auto& lease : leases) lease->Drop().IgnoreError();
   });
@@ -96,6 +103,6 @@ void Client::NoteRevoked(const Lease& lease, const std::string& why) {
   events_.Post({.kind = Event::Kind::kLeaseRevoked, .id = lease.id(), .message = why});
 }
 
-void Client::EndRevokedOperations() {}
+void Client::EndRevokedOperations() { endpoints_.EndRevokedOperations(); }
 
 }  // namespace rdmareg

@@ -15,6 +15,7 @@
 #include "daemon/service/event_queue.h"
 #include "daemon/service/inbox.h"
 #include "daemon/service/peer_socket.h"
+#include "daemon/transfer/client_endpoints.h"
 
 namespace rdmareg {
 
@@ -42,6 +43,7 @@ class Client : public LeaseHolder, public std::enable_shared_from_this<Client> {
   Inbox& inbox() { return inbox_; }
   EventQueue& events() { return events_; }
   LeaseTable& leases() { return leases_; }
+  ClientEndpoints& endpoints() { return endpoints_; }
 
   // The owner to give a lease that is meant for this client.
   LeaseOwner AsOwner(std::string label) { return {weak_from_this(), id_, std::move(label)}; }
@@ -80,6 +82,7 @@ class Client : public LeaseHolder, public std::enable_shared_from_this<Client> {
   Inbox inbox_;
   EventQueue events_;
   LeaseTable leases_;
+  ClientEndpoints endpoints_;
 };
 
 }  // namespace rdmareg

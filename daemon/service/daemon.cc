@@ -12,6 +12,7 @@
 #include "absl/time/clock.h"
 #include "base/version.h"
 #include "daemon/service/device_events.h"
+#include "daemon/service/endpoints_service.h"
 #include "daemon/service/entrances.h"
 #include "daemon/service/host.h"
 #include "daemon/service/registry_service.h"
@@ -85,6 +86,7 @@ class Daemon {
 
     Router router;
     AddRegistryService(*host_, router);
+    AddEndpointsService(router);
     ASSIGN_OR_RETURN(rpc_, RpcServer::Start(*host_, std::move(router)));
 
     entrances_ = std::make_unique<Entrances>(*host_, *rpc_, options_.runtime_dir);

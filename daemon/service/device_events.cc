@@ -43,6 +43,7 @@ void RevokeRegionsOn(RegionCache& cache, const DeviceEvent& loss) {
 }  // namespace
 
 void HandleDeviceEvent(Host& host, const DeviceEvent& event) {
+  host.transfers.OnDeviceEvent(event);
   const std::optional<Event::Kind> kind = KindForClients(event.kind);
   if (!kind) return;
   const bool lost = kind == Event::Kind::kDeviceFailed || kind == Event::Kind::kDeviceRemoved;

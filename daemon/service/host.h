@@ -16,6 +16,7 @@
 #include "daemon/service/event_loop.h"
 #include "daemon/service/pages.h"
 #include "daemon/service/tenants.h"
+#include "daemon/transfer/transfers.h"
 
 namespace rdmareg {
 
@@ -51,6 +52,7 @@ struct Host {
   Tenants tenants;
   Topology topology{};
   DrainedDevices drained{};
+  Transfers transfers{};
   Clients clients{};
 };
 

@@ -222,8 +222,7 @@ enum {
   RDMAREG_POST_FENCE = 1 << 2, /* Starts only after earlier reads and atomics have ended. */
   RDMAREG_POST_WAIT = 1 << 3,  /* Wait for room in the queue, rather than give RDMAREG_BUSY. */
   /* Return before the NIC has the receive. For when enough others are posted already. */
-  RDMAREG_POST_LAZY = 1 << 4,
-  RDMAREG_POST_AFTER_STREAM = 1 << 5 /* `stream` counts, even if it is NULL, the default stream. */
+  RDMAREG_POST_LAZY = 1 << 4
 };
 
 typedef struct rdmareg_operation {

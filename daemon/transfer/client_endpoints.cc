@@ -1,0 +1,113 @@
+#include "daemon/transfer/client_endpoints.h"
+
+#include <utility>
+
+#include "daemon/support/error.h"
+
+namespace rdmareg {
+namespace {
+
+constexpr uint32_t kQueueEntries = 1024;
+
+absl::Status Ended() { return Error(Reason::kUnavailable, "the client has ended"); }
+
+absl::Status Unknown(const char* what, uint64_t id) {
+  return Error(Reason::kNotFound, "this client has no %s %d; it may have been closed", what, id);
+}
+
+}  // namespace
+
+ClientEndpoints::ClientEndpoints(Transfers& transfers, std::shared_ptr<Tenant> tenant,
+                                 uint64_t client, const LeaseTable& leases,
+                                 FailureListener on_failure)
+    : transfers_(transfers),
+      tenant_(std::move(tenant)),
+      client_(client),
+      leases_(leases),
+      on_failure_(std::move(on_failure)) {}
+
+absl::StatusOr<QueueId> ClientEndpoints::CreateQueue(uint32_t entries, std::vector<UniqueFd>& fds) {
+  ASSIGN_OR_RETURN(entries, RingSize("the queue's size", entries, kQueueEntries));
+  ASSIGN_OR_RETURN(auto queue, CompletionRing::Create(tenant_->quota(), entries, fds));
+  const absl::MutexLock lock(&mu_);
+  if (closed_) return Ended();
+  queues_[next_queue_] = std::move(queue);
+  return next_queue_++;
+}
+
+absl::Status ClientEndpoints::CloseQueue(QueueId id) {
+  decltype(queues_)::node_type doomed;
+  const absl::MutexLock lock(&mu_);
+  doomed = queues_.extract(id);
+  return doomed.empty() ? Unknown("queue", id) : absl::OkStatus();
+}
+
+absl::StatusOr<EndpointUser> ClientEndpoints::UserFor(QueueId queue) {
+  EndpointUser user = {.client = client_, .on_failure = on_failure_, .leases = &leases_};
+  const absl::MutexLock lock(&mu_);
+  if (closed_) return Ended();
+  if (queue == 0) return user;
+  const auto found = queues_.find(queue);
+  if (found == queues_.end()) return Unknown("queue", queue);
+  user.queue = found->second;
+  user.thread = thread_.lock();
+  if (user.thread == nullptr) {
+    ASSIGN_OR_RETURN(user.thread, transfers_.threads().Acquire());
+    thread_ = user.thread;
+  }
+  return user;
+}
+
+absl::StatusOr<std::vector<UniqueFd>> ClientEndpoints::Adopt(EndpointHold endpoint, QueueId queue) {
+  const absl::MutexLock membership(&membership_);
+  ASSIGN_OR_RETURN(EndpointUser user, UserFor(queue));
+  ASSIGN_OR_RETURN(std::vector<UniqueFd> fds, endpoint->Attach(std::move(user)));
+  const EndpointId id = endpoint->id();
+  const absl::MutexLock lock(&mu_);
+  endpoints_[id] = std::move(endpoint);
+  return fds;
+}
+
+absl::StatusOr<EndpointHold> ClientEndpoints::Find(EndpointId id) const {
+  const absl::MutexLock lock(&mu_);
+  const auto found = endpoints_.find(id);
+  if (found == endpoints_.end()) return Unknown("endpoint", id);
+  return found->second;
+}
+
+absl::Status ClientEndpoints::Close(EndpointId id) {
+  decltype(endpoints_)::node_type doomed;
+  const absl::MutexLock membership(&membership_);
+  {
+    const absl::MutexLock lock(&mu_);
+    doomed = endpoints_.extract(id);
+  }
+  if (doomed.empty()) return Unknown("endpoint", id);
+  doomed.mapped()->Detach();
+  return absl::OkStatus();
+}
+
+void ClientEndpoints::CloseAll() {
+  decltype(queues_) queues;
+  decltype(endpoints_) endpoints;
+  const absl::MutexLock membership(&membership_);
+  {
+    const absl::MutexLock lock(&mu_);
+    closed_ = true;
+    queues.swap(queues_);
+    endpoints.swap(endpoints_);
+  }
+  for (const auto& [id, endpoint] : endpoints) endpoint->Detach();
+}
+
+void ClientEndpoints::EndRevokedOperations() {
+  const absl::MutexLock membership(&membership_);
+  std::vector<Endpoint*> endpoints;
+  {
+    const absl::MutexLock lock(&mu_);
+    for (const auto& [id, endpoint] : endpoints_) endpoints.push_back(endpoint.get());
+  }
+  for (Endpoint* endpoint : endpoints) endpoint->EndRevokedOperations();
+}
+
+}  // namespace rdmareg

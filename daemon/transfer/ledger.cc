@@ -1,0 +1,105 @@
+#include "daemon/transfer/ledger.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "proto/operation.h"
+
+namespace rdmareg {
+
+using proto::Completion;
+using proto::Fault;
+using proto::Request;
+
+uint64_t Ledger::Enter(const Message& message, uint64_t position, Fault fault,
+                       std::span<LeaseUse> uses) {
+  records_.push_back({.tag = message.head().tag,
+                      .position = position,
+                      .bytes = static_cast<uint32_t>(message.bytes),
+                      .request_flags = message.head().flags,
+                      .fault = fault,
+                      .opcode = message.head().opcode,
+                      .uses = static_cast<uint8_t>(uses.size())});
+  for (LeaseUse& use : uses) uses_.push_back(std::move(use));
+  SettleRefused();
+  return first_number_ + records_.size() - 1;
+}
+
+void Ledger::Settle(uint64_t number, Fault fault, const WorkCompletion& result) {
+  const uint64_t index = number - first_number_;
+  if (index < settled_ || index >= records_.size()) return;
+  while (settled_ < index) SettleNext(Fault::kNone);
+  Record& record = SettleNext(fault);
+  if (fault == Fault::kNone && record.opcode == proto::Opcode::kReceive) {
+    record.bytes = result.length;
+    if (result.has_immediate) {
+      record.immediate = result.immediate;
+      record.completion_flags |= Completion::kHasImmediate;
+    }
+    if (result.opcode == Opcode::kReceiveWrite) record.completion_flags |= Completion::kByWrite;
+  }
+  SettleRefused();
+}
+
+void Ledger::SettleAsFlushed() {
+  while (on_nic()) SettleNext(Fault::kFlushed);
+}
+
+Ledger::Record& Ledger::SettleNext(Fault fault) {
+  Record& record = records_[settled_++];
+  if (record.fault == Fault::kNone) record.fault = fault;
+  for (uint8_t i = 0; i < record.uses; ++i) {
+    if (record.fault == Fault::kFlushed && uses_.front()->revoked()) {
+      record.fault = Fault::kRevokedLease;
+    }
+    uses_.pop_front();
+  }
+  return record;
+}
+
+void Ledger::SettleRefused() {
+  while (on_nic() && records_[settled_].fault != Fault::kNone) SettleNext(Fault::kNone);
+}
+
+uint32_t Ledger::Deliver(uint64_t endpoint, RequestRing& ring, CompletionRing& queue,
+                         TenantStats& stats) {
+  uint32_t delivered = 0;
+  uint64_t position = 0;
+  for (; settled_ > 0; --settled_, ++first_number_, ++delivered) {
+    const Record& record = records_.front();
+    const Fault fault = operation_fault_ != Fault::kNone ? operation_fault_ : record.fault;
+    const uint64_t bytes = operation_bytes_ + (record.fault == Fault::kNone ? record.bytes : 0);
+    const bool last = (record.request_flags & Request::kMore) == 0;
+    const bool wanted = (record.request_flags & Request::kSignalled) != 0 ||
+                        record.opcode == proto::Opcode::kReceive || fault != Fault::kNone;
+    if (last && wanted &&
+        !queue.Push({.tag = record.tag,
+                     .endpoint = endpoint,
+                     .bytes = bytes,
+                     .position = record.position,
+                     .immediate = record.immediate,
+                     .reason = static_cast<uint32_t>(proto::Describe(fault).reason),
+                     .fault = fault,
+                     .opcode = record.opcode,
+                     .flags = record.completion_flags})) {
+      break;
+    }
+    if (last) {
+      ++stats.operations;
+      stats.transferred_bytes += bytes;
+      if (fault != Fault::kNone) ++stats.failed_operations;
+    }
+    operation_fault_ = last ? Fault::kNone : fault;
+    operation_bytes_ = last ? 0 : bytes;
+    position = record.position;
+    records_.pop_front();
+  }
+  if (delivered > 0) ring.Retire(position);
+  return delivered;
+}
+
+bool Ledger::UsesRevokedLease() const {
+  return std::any_of(uses_.begin(), uses_.end(), [](const auto& use) { return use->revoked(); });
+}
+
+}  // namespace rdmareg

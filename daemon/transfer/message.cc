@@ -1,0 +1,49 @@
+#include "daemon/transfer/message.h"
+
+#include <algorithm>
+
+#include "proto/operation.h"
+
+namespace rdmareg {
+namespace {
+
+using proto::Fault;
+using proto::Request;
+
+bool WellFormed(const Request& entry, const MessageRules& rules) {
+  // A receive stands alone and cannot be withdrawn.
+  const uint16_t allowed =
+      rules.receives ? Request::kSignalled | Request::kGather : Request::kKnownFlags;
+  return proto::IsKnown(entry.opcode) &&
+         (entry.opcode == proto::Opcode::kReceive) == rules.receives && entry.reserved == 0 &&
+         (entry.flags & ~allowed) == 0;
+}
+
+Fault Judge(const Message& message, const MessageRules& rules) {
+  const Request& head = message.head();
+  if (message.has(Request::kCancelled)) return Fault::kCancelled;
+  if (!rules.reliable && proto::NeedsRc(head.opcode)) return Fault::kNotOnUc;
+  if (message.bytes > rules.max_bytes) return Fault::kTooLong;
+  if (proto::IsAtomic(head.opcode) && (message.count != 1 || head.length != proto::kAtomicBytes ||
+                                       head.remote_address % proto::kAtomicBytes != 0)) {
+    return Fault::kBadAtomic;
+  }
+  return Fault::kNone;
+}
+
+}  // namespace
+
+Fault ReadMessage(RequestRing& ring, uint64_t waiting, const MessageRules& rules,
+                  Message& message) {
+  message.count = 0;
+  message.bytes = 0;
+  while (message.count < std::min<uint64_t>(waiting, rules.max_gather)) {
+    const Request& entry = message.entries[message.count++] = ring.Take();
+    if (!WellFormed(entry, rules)) break;
+    message.bytes += entry.length;
+    if ((entry.flags & Request::kGather) == 0) return Judge(message, rules);
+  }
+  return Fault::kGarbled;
+}
+
+}  // namespace rdmareg

@@ -1,0 +1,257 @@
+#include "daemon/transfer/pump.h"
+
+#include <utility>
+
+#include "absl/container/inlined_vector.h"
+#include "daemon/support/error.h"
+#include "proto/operation.h"
+
+namespace rdmareg {
+namespace {
+
+using proto::Fault;
+using proto::Request;
+
+// One turn's budget. Bytes count because a software device moves them during the post.
+constexpr uint32_t kTurnMessages = 64;
+constexpr uint64_t kTurnBytes = 4 << 20;
+constexpr uint64_t kBytesPerWork = 4096;
+
+// A work request's id is its number in the ledger, and its direction.
+constexpr uint64_t WorkId(uint64_t number, bool receive) { return number << 1 | (receive ? 1 : 0); }
+
+Opcode DeviceOpcode(proto::Opcode opcode) {
+  constexpr std::array kOpcodes = {
+      Opcode::kWrite,          Opcode::kWriteWithImmediate, Opcode::kRead,
+      Opcode::kSend,           Opcode::kSendWithImmediate,  Opcode::kReceive,
+      Opcode::kCompareAndSwap, Opcode::kFetchAndAdd};
+  return kOpcodes[static_cast<size_t>(opcode) - 1];
+}
+
+Fault FaultOf(WorkStatus status) {
+  switch (status) {
+    case WorkStatus::kOk:
+      return Fault::kNone;
+    case WorkStatus::kFlushed:
+      return Fault::kFlushed;
+    case WorkStatus::kLocalLength:
+      return Fault::kShortReceive;
+    case WorkStatus::kRemoteAccess:
+      return Fault::kRemoteAccess;
+    case WorkStatus::kRemoteInvalid:
+    case WorkStatus::kRemoteOperation:
+      return Fault::kRemoteRejected;
+    case WorkStatus::kRetryExceeded:
+      return Fault::kPeerSilent;
+    case WorkStatus::kRnrRetryExceeded:
+      return Fault::kPeerNotReady;
+    case WorkStatus::kUnmappable:
+      return Fault::kUnreachable;
+    default:
+      return Fault::kDevice;
+  }
+}
+
+// Room for one turn's work requests. It is too large to set up for each turn.
+struct Scratch {
+  std::array<std::array<Sge, kMaxGather>, kTurnMessages> sges;
+  std::array<SendRequest, kTurnMessages> sends;
+  std::array<ReceiveRequest, kTurnMessages> receives;
+  std::array<WorkCompletion, kTurnMessages> results;
+};
+
+Scratch& ThreadScratch() {
+  thread_local const auto scratch = std::make_unique<Scratch>();
+  return *scratch;
+}
+
+MessageRules ForReceives(MessageRules rules) {
+  rules.receives = true;
+  return rules;
+}
+
+}  // namespace
+
+Pump::Pump(Wiring wiring, EndpointRings rings, std::shared_ptr<CompletionRing> queue, State state)
+    : wiring_(std::move(wiring)),
+      rings_(std::move(rings)),
+      queue_(std::move(queue)),
+      send_{rings_.send(), wiring_.rules, wiring_.send_depth},
+      receive_{rings_.receive(), ForReceives(wiring_.rules), wiring_.receive_depth},
+      state_(state) {}
+
+uint32_t Pump::Turn() {
+  uint32_t work = PostReceives();
+  work += PostSends();
+  if (on_nic()) work += Reap();
+  work += Deliver();
+  if (work > 0) queue_->Notify();
+  return work;
+}
+
+std::array<int, 2> Pump::descriptors() const {
+  return {rings_.doorbell(), wiring_.completions.fd()};
+}
+
+void Pump::Sleep() {
+  rings_.SetAsleep(true);
+  if (!on_nic()) return;
+  wiring_.completions.Acknowledge();
+  if (!wiring_.completions.Arm(/*solicited_only=*/false).ok()) Fail(Fault::kDevice);
+}
+
+void Pump::Wake() { rings_.SetAsleep(false); }
+
+template <typename Accept>
+uint32_t Pump::Intake(Lane& lane, Accept accept) {
+  uint32_t taken = 0;
+  uint64_t bytes = 0;
+  while (framing_ == Framing::kSound && lane.ledger.size() < lane.depth && taken < kTurnMessages &&
+         bytes < kTurnBytes) {
+    const std::optional<uint64_t> waiting = lane.ring.Waiting();
+    if (waiting == 0) break;
+    const uint64_t position = lane.ring.next();
+    Message message;
+    Fault fault = waiting ? ReadMessage(lane.ring, *waiting, lane.rules, message) : Fault::kGarbled;
+    if (fault == Fault::kGarbled) {
+      framing_ = Framing::kGarbled;
+      Fail(fault);
+      break;
+    }
+    fault = Admit(lane, position, fault);
+
+    std::array<Sge, kMaxGather>& sges = ThreadScratch().sges[taken++];
+    absl::InlinedVector<LeaseUse, kMaxGather> uses;
+    for (const Request& piece : message.pieces()) {
+      if (fault != Fault::kNone || piece.length == 0) continue;
+      Sge& sge = sges[uses.size()];
+      fault =
+          Translate(piece, proto::WritesLocally(message.head().opcode), uses.emplace_back(), sge);
+    }
+    if (fault != Fault::kNone) uses.clear();
+
+    const uint64_t number =
+        lane.ledger.Enter(message, lane.ring.next(), fault, {uses.data(), uses.size()});
+    lane.in_operation = message.has(Request::kMore);
+    lane.skipping = lane.in_operation && fault != Fault::kNone;
+    if (fault == Fault::kNone) {
+      bytes += message.bytes;
+      accept(Accepted{number, message.head(), {sges.data(), uses.size()}});
+    } else if (fault != Fault::kCancelled && fault != Fault::kFlushed) {
+      // As in verbs, so that a send which announces data cannot follow a write that failed.
+      Fail(fault);
+    }
+  }
+  return taken + static_cast<uint32_t>(bytes / kBytesPerWork);
+}
+
+Fault Pump::Admit(const Lane& lane, uint64_t position, Fault parsed) const {
+  if (state_ == State::kFailed || position < lane.flush_until || lane.skipping) {
+    return Fault::kFlushed;
+  }
+  if (state_ == State::kUnconnected && !lane.rules.receives) return Fault::kNotConnected;
+  return parsed;
+}
+
+Fault Pump::Translate(const Request& piece, bool writes, LeaseUse& use, Sge& sge) const {
+  const absl::StatusOr<std::shared_ptr<Lease>> found = wiring_.leases.Find(piece.lease);
+  absl::StatusOr<LeaseUse> used = found.ok() ? (*found)->Use() : found.status();
+  if (!used.ok()) {
+    return ReasonOf(used.status()) == Reason::kRevoked ? Fault::kRevokedLease
+                                                       : Fault::kUnknownLease;
+  }
+  use = *std::move(used);
+  const Region* const region = use->RegionIn(wiring_.domain);
+  if (region == nullptr) return Fault::kOtherDevice;
+  if (writes && (use->terms().access & kLocalWrite) == 0) return Fault::kReadOnlyLease;
+  if (piece.offset >= use->terms().length) return Fault::kOutOfRange;
+  const Segment segment = use->SegmentAt(*region, piece.offset);
+  if (piece.length > segment.length) return Fault::kOutOfRange;
+  sge = {.address = segment.address, .length = piece.length, .lkey = segment.lkey};
+  return Fault::kNone;
+}
+
+uint32_t Pump::PostSends() {
+  size_t count = 0;
+  const uint32_t work = Intake(send_, [&count](const Accepted& message) {
+    const Request& head = message.head;
+    ThreadScratch().sends[count++] = {
+        .id = WorkId(message.number, /*receive=*/false),
+        .opcode = DeviceOpcode(head.opcode),
+        .signaled = (head.flags & (Request::kSignalled | Request::kMore)) == Request::kSignalled,
+        .solicited = (head.flags & Request::kSolicited) != 0,
+        .fence = (head.flags & Request::kFence) != 0,
+        .local = message.local,
+        .remote_address = head.remote_address,
+        .rkey = head.rkey,
+        .immediate = head.immediate,
+        .compare_or_add = head.operand,
+        .swap = head.swap};
+  });
+  if (count == 0) return work;
+  const std::span<SendRequest> sends(ThreadScratch().sends.data(), count);
+  sends.back().signaled = true;  // Or we would never learn that the leases are free.
+  if (wiring_.queue_pair.PostSend(sends).count < count) Fail(Fault::kDevice);
+  return work;
+}
+
+uint32_t Pump::PostReceives() {
+  size_t count = 0;
+  const uint32_t work = Intake(receive_, [&count](const Accepted& message) {
+    ThreadScratch().receives[count++] = {WorkId(message.number, /*receive=*/true), message.local};
+  });
+  if (count > 0 &&
+      wiring_.queue_pair.PostReceive({ThreadScratch().receives.data(), count}).count < count) {
+    Fail(Fault::kDevice);
+  }
+  if (work > 0) receive_.ring.MarkPosted();
+  return work;
+}
+
+uint32_t Pump::Reap() {
+  const std::span<WorkCompletion> results = ThreadScratch().results;
+  const absl::StatusOr<size_t> count = wiring_.completions.Poll(results);
+  if (!count.ok()) {
+    Fail(Fault::kDevice);
+    return 0;
+  }
+  for (const WorkCompletion& result : results.first(*count)) {
+    const Fault fault = FaultOf(result.status);
+    if (fault != Fault::kNone) Fail(fault);
+    ((result.id & 1) != 0 ? receive_ : send_).ledger.Settle(result.id >> 1, fault, result);
+  }
+  return static_cast<uint32_t>(*count);
+}
+
+uint32_t Pump::Deliver() {
+  uint32_t work = 0;
+  for (Lane* lane : {&send_, &receive_}) {
+    work += lane->ledger.Deliver(wiring_.endpoint, lane->ring, *queue_, wiring_.stats);
+  }
+  if (framing_ == Framing::kGarbled && send_.ledger.size() + receive_.ledger.size() == 0 &&
+      queue_->Push({.endpoint = wiring_.endpoint,
+                    .reason = static_cast<uint32_t>(proto::Describe(Fault::kGarbled).reason),
+                    .fault = Fault::kGarbled})) {
+    framing_ = Framing::kReported;
+    ++work;
+  }
+  return work;
+}
+
+void Pump::Fail(Fault fault) {
+  if (std::exchange(state_, State::kFailed) != State::kFailed) wiring_.on_failure(fault);
+}
+
+bool Pump::UsesRevokedLease() const {
+  return send_.ledger.UsesRevokedLease() || receive_.ledger.UsesRevokedLease();
+}
+
+void Pump::Abandon() {
+  for (Lane* lane : {&send_, &receive_}) {
+    lane->ledger.SettleAsFlushed();
+    lane->flush_until = lane->ring.next() + lane->ring.Waiting().value_or(0);
+    lane->skipping = lane->in_operation;
+  }
+}
+
+}  // namespace rdmareg

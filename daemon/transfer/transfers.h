@@ -1,0 +1,49 @@
+#ifndef RDMAREG_DAEMON_TRANSFER_TRANSFERS_H_
+#define RDMAREG_DAEMON_TRANSFER_TRANSFERS_H_
+
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "daemon/transfer/endpoint.h"
+#include "daemon/transfer/ring_thread.h"
+
+namespace rdmareg {
+
+// Owns an endpoint together with its copies, such as a client's and a name's. The last to go closes
+// it, so let go on a worker.
+using EndpointHold = std::shared_ptr<Endpoint>;
+
+// All of the daemon's endpoints, and the threads that serve them. Thread-safe.
+class Transfers {
+ public:
+  Transfers();
+
+  // May block in the driver. `domain` is on the device of the settings' route.
+  absl::StatusOr<EndpointHold> Create(std::shared_ptr<Tenant> tenant,
+                                      std::shared_ptr<Domain> domain, EndpointSettings settings);
+
+  // These never block.
+  void OnDeviceEvent(const DeviceEvent& event);
+  std::vector<EndpointInfo> List() const;
+
+  RingThreads& threads() { return threads_; }
+
+ private:
+  // Holds may outlive the daemon's other parts, on a worker that hangs in the driver.
+  struct Directory {
+    absl::Mutex mu;
+    std::map<EndpointId, std::shared_ptr<Endpoint>> endpoints ABSL_GUARDED_BY(mu);
+  };
+
+  std::vector<std::shared_ptr<Endpoint>> All() const;
+
+  const std::shared_ptr<Directory> directory_;
+  RingThreads threads_;
+};
+
+}  // namespace rdmareg
+
+#endif  // RDMAREG_DAEMON_TRANSFER_TRANSFERS_H_
