@@ -73,10 +73,19 @@ class Run:
             if output["name"] == "test.xml"]
         self.record("bazel", status in (0, BAZEL_FOUND_NOTHING), reports)
 
-    def pytest(self, machine: str) -> None:
-        command = [*PYTEST, "-m", machine if self.slow else f"{machine} and not slow", *self.paths]
+    def selection(self, mark: str) -> list[str] | None:
+        """The command that runs the tests with this mark, if there are any."""
+        command = [*PYTEST, "-m", mark if self.slow else f"{mark} and not slow", *self.paths]
         listing = subprocess.run([*command, "--collect-only"], capture_output=True)
-        if listing.returncode == PYTEST_FOUND_NOTHING:
+        return None if listing.returncode == PYTEST_FOUND_NOTHING else command
+
+    def package(self) -> None:
+        if not self.flags and self.selection("packaged"):
+            self.record("package", subprocess.call(["./dev", "package"]) == 0, [])
+
+    def pytest(self, machine: str) -> None:
+        command = self.selection(machine)
+        if not command:
             return
         print(f"dev: end-to-end tests: {machine}", file=sys.stderr, flush=True)
         if machine in GUESTS:
@@ -103,6 +112,7 @@ def main() -> int:
         run = Run(options, Path(results))
         if run.build():
             run.bazel()
+            run.package()
             for machine in ("host", *GUESTS):
                 run.pytest(machine)
     print("", *run.lines, summary(run.total), sep="\n")

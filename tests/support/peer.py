@@ -55,6 +55,21 @@ class Peer:
     def connect(self, gid, qpn, psn, mtu, lid=0):
         self._ask("connect", ipaddress.IPv6Address(gid), qpn, psn, mtu, lid)
 
+    def pair(self, endpoint):
+        """Connects a fresh queue pair and one of our endpoints to each other."""
+        import rdmareg
+
+        endpoint.connect(self._introduce(rdmareg, endpoint.address))
+        return endpoint
+
+    def pair_with(self, process):
+        """The same with a new endpoint of `client` in a Process, which calls it `endpoint`."""
+        import rdmareg
+
+        theirs = process.run("endpoint = client.endpoint(); bytes(endpoint.address)")
+        ours = self._introduce(rdmareg, rdmareg.Address.parse(theirs))
+        process.run("endpoint.connect(address)", address=bytes(ours))
+
     def write(self, address, rkey, data, immediate=None):
         """Returns the Status."""
         return self._put("write", data, address, rkey, immediate)
@@ -92,6 +107,12 @@ class Peer:
     def __exit__(self, *exception):
         if self._process.returncode is None:
             self.kill()
+
+    def _introduce(self, rdmareg, theirs):
+        ours = self.open(theirs.transport)
+        self.connect(theirs.gid, theirs.qp_number, theirs.psn, theirs.mtu, theirs.lid)
+        return rdmareg.Address(gid=ours.gid.packed, qp_number=ours.qpn, psn=ours.psn, mtu=ours.mtu,
+                               lid=ours.lid, transport=theirs.transport)
 
     def _put(self, operation, data, address, rkey, immediate):
         self.memory[:len(data)] = data

@@ -1,5 +1,6 @@
 """Clients in other processes, and as other users."""
 
+import ctypes
 import os
 import pickle
 import resource
@@ -13,27 +14,49 @@ from pathlib import Path
 from .machine import public_out
 from .waiting import DEADLINE
 
+_CLONE_NEWNS, _MS_REC, _MS_PRIVATE = 0x20000, 0x4000, 0x40000
+
 # Passed as text, since the other user may be unable to read the checkout.
 _PROGRAM = "\n".join(
     Path(__file__).with_name(name).read_text() for name in ("memory.py", "process_main.py")
 )
 
 
-def _options(uid, gid=None, groups=(), memlock=None, env=None):
-    """Arguments for Popen. Another user gets no locked memory unless `memlock` gives some."""
-    out = public_out()
-    env = {**os.environ, "PYTHONPATH": out / "python", "LD_LIBRARY_PATH": out / "lib",
-           **(env or {})}
-    options = {"env": {name: str(value) for name, value in env.items()}, "cwd": "/"}
+def _hide(folder):
+    """Covers `folder` with an empty one, for this process alone."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    if (libc.unshare(_CLONE_NEWNS) or libc.mount(None, b"/", None, _MS_REC | _MS_PRIVATE, None)
+            or libc.mount(b"none", os.fsencode(folder), b"tmpfs", 0, b"mode=755")):
+        raise OSError(ctypes.get_errno(), f"cannot hide {folder}")
+
+
+def _options(uid, gid=None, groups=(), memlock=None, nics=True, env=None):
+    """Arguments for Popen.
+
+    Another user gets no locked memory unless `memlock` gives some. With nics=False,
+    /dev/infiniband is empty.
+    """
     if uid is not None:
         if os.geteuid() != 0:
             import pytest
             pytest.skip("only root can run a process as another user")
-        options.update(user=uid, group=uid if gid is None else gid, extra_groups=list(groups))
         memlock = memlock or 0
-    if memlock is not None:
-        options["preexec_fn"] = lambda: resource.setrlimit(resource.RLIMIT_MEMLOCK, (memlock,) * 2)
-    return options
+
+    def restrict():
+        if not nics and os.path.isdir("/dev/infiniband"):
+            _hide("/dev/infiniband")
+        if memlock is not None:
+            resource.setrlimit(resource.RLIMIT_MEMLOCK, (memlock, memlock))
+        if uid is not None:
+            os.setgroups(groups)
+            os.setgid(uid if gid is None else gid)
+            os.setuid(uid)
+
+    out = public_out()
+    env = {**os.environ, "PYTHONPATH": out / "python", "LD_LIBRARY_PATH": out / "lib",
+           **(env or {})}
+    return {"env": {name: str(value) for name, value in env.items()}, "cwd": "/",
+            "preexec_fn": restrict}
 
 
 def run_as(uid, *command, **identity):

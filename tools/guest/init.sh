@@ -20,6 +20,7 @@ mount --bind "/new$checkout" /checkout
 mount -t proc proc /new/proc
 mount -t sysfs sys /new/sys
 mount -t cgroup2 cgroup2 /new/sys/fs/cgroup
+mount -t debugfs debugfs /new/sys/kernel/debug
 mount -t devtmpfs dev /new/dev
 mount -t tmpfs -o mode=755 run /new/run
 mkdir -p /new/dev/pts /new/dev/shm /new/run/guest
