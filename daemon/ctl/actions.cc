@@ -53,7 +53,9 @@ void AddDrain(Command group, bool undo) {
 }
 
 std::string RenderReload(const v1::ReloadResponse& reloaded) {
-  std::string text = absl::StrFormat("Reloaded %s.\n", Printable(reloaded.config_file()));
+  std::string text = reloaded.config_file().empty()
+                         ? "There is no configuration file; the built-in defaults stay.\n"
+                         : absl::StrFormat("Reloaded %s.\n", Printable(reloaded.config_file()));
   for (const std::string& warning : reloaded.warnings()) {
     absl::StrAppendFormat(&text, "Warning: %s\n", Printable(warning));
   }

@@ -101,7 +101,7 @@ absl::Status CallDaemon(const Context& context, const std::string& method,
   if (status.ok()) return absl::OkStatus();
 
   const auto& trailers = call.GetServerTrailingMetadata();
-  if (const auto reason = trailers.find("rdmareg-reason"); reason != trailers.end()) {
+  if (const auto reason = trailers.find(proto::kReasonMetadata); reason != trailers.end()) {
     return MakeError(ReasonFromName({reason->second.data(), reason->second.size()}),
                      status.error_message());
   }

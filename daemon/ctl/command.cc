@@ -82,7 +82,8 @@ int RunCommandLine(int argc, char** argv, const std::function<void(Command)>& de
   Context context;
   Action action;
   Command root(app, action);
-  root.Option("--runtime-dir", context.runtime_dir, "The daemon's directory [/run/rdmareg]")
+  root.Option("--runtime-dir", context.runtime_dir,
+              "The daemon's directory [" + context.runtime_dir + "]")
       .Flag("--json", context.json, "Print JSON instead of tables")
       .Option("--timeout", context.timeout, "How long to wait for the daemon [60s]");
   declare(root);

@@ -9,6 +9,7 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
+#include "proto/frames.h"
 
 namespace CLI {  // NOLINT(readability-identifier-naming): CLI11's.
 class App;
@@ -18,7 +19,7 @@ namespace rdmareg::ctl {
 
 // The options that every subcommand takes.
 struct Context {
-  std::string runtime_dir = "/run/rdmareg";
+  std::string runtime_dir = proto::kDefaultRuntimeDirectory;
   bool json = false;
   absl::Duration timeout = absl::Seconds(60);  // For each call to the daemon.
 };

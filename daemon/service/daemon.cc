@@ -11,6 +11,7 @@
 
 #include "absl/time/clock.h"
 #include "base/version.h"
+#include "daemon/service/admin/admin_server.h"
 #include "daemon/service/device_events.h"
 #include "daemon/service/endpoints_service.h"
 #include "daemon/service/entrances.h"
@@ -72,8 +73,9 @@ class Daemon {
     Inherited inherited = Inherited::Take();
     RaiseLimits();
     ASSIGN_OR_RETURN(signals_, TakeSignals());
-    Policy policy;
-    ASSIGN_OR_RETURN(devices_, DeviceSet::Open(options_.devices));
+    ASSIGN_OR_RETURN(const Config config, options_.config.Load());  // Defaults follow the limits.
+    SetLogLevel(config.log_level);
+    ASSIGN_OR_RETURN(devices_, DeviceSet::Open(config.devices));
     ASSIGN_OR_RETURN(lock_, LockRuntimeDirectory(options_.runtime_dir));
     LogDevices(*devices_);
 
@@ -81,7 +83,7 @@ class Daemon {
     ASSIGN_OR_RETURN(loop_, EventLoop::Create());
     ASSIGN_OR_RETURN(liveness_, Liveness::Create(epoch));
     host_.reset(
-        new Host{epoch, absl::Now(), *loop_, *liveness_, *devices_, Tenants(std::move(policy))});
+        new Host{epoch, absl::Now(), *loop_, *liveness_, *devices_, Tenants(config.policy)});
     devices_->Start([this](const DeviceEvent& event) { HandleDeviceEvent(*host_, event); });
 
     Router router;
@@ -92,6 +94,11 @@ class Daemon {
     entrances_ = std::make_unique<Entrances>(*host_, *rpc_, options_.runtime_dir);
     RETURN_IF_ERROR(entrances_->OpenCommon(inherited.listeners));
     RETURN_IF_ERROR(entrances_->FollowPolicy());
+
+    configurator_ = std::make_unique<Configurator>(*host_, options_.config,
+                                                   [this] { return entrances_->FollowPolicy(); });
+    RETURN_IF_ERROR(configurator_->Start(config));
+    ASSIGN_OR_RETURN(admin_, AdminServer::Start(*host_, *configurator_));
     // Last, so that whoever can reach it can reach the other sockets too.
     ASSIGN_OR_RETURN(admin_listener_, Listener::Open(*loop_, options_.runtime_dir + "/admin.sock",
                                                      SOCK_STREAM, 0600, inherited.listeners));
@@ -114,16 +121,19 @@ class Daemon {
     if (!peer.ok() || (peer->uid != 0 && peer->uid != geteuid())) {
       return CloseRefused(std::move(socket));
     }
+    admin_->Serve(std::move(socket));
   }
 
   void OnSignal() {
     signalfd_siginfo signal{};
     if (read(signals_.get(), &signal, sizeof signal) != sizeof signal) return;
-    if (signal.ssi_signo != SIGHUP) loop_->Stop();
+    if (signal.ssi_signo == SIGHUP) return configurator_->ReloadInBackground();
+    loop_->Stop();
   }
 
   void Stop() {
     admin_listener_.reset();
+    admin_.reset();
     entrances_.reset();
     devices_->Stop();
     for (const auto& client : host_->clients.All()) {
@@ -138,6 +148,7 @@ class Daemon {
   static void AwaitWorkers() {
     if (Workers::AwaitAllIdle(absl::Now() + kShutdownLimit)) return;
     Log(Severity::kError, "exiting while a call into a driver or file system still hangs");
+    StopBackgroundLog();
     std::_Exit(EXIT_FAILURE);
   }
 
@@ -150,6 +161,8 @@ class Daemon {
   std::unique_ptr<Host> host_;
   std::unique_ptr<RpcServer> rpc_;
   std::unique_ptr<Entrances> entrances_;
+  std::unique_ptr<Configurator> configurator_;
+  std::unique_ptr<AdminServer> admin_;
   std::unique_ptr<Listener> admin_listener_;
 };
 

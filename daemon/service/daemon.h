@@ -2,16 +2,15 @@
 #define RDMAREG_DAEMON_SERVICE_DAEMON_H_
 
 #include <string>
-#include <vector>
 
 #include "absl/status/status.h"
+#include "daemon/service/admin/configurator.h"
 
 namespace rdmareg {
 
 struct DaemonOptions {
-  std::string config;  // Empty for none.
+  ConfigSource config;
   std::string runtime_dir;
-  std::vector<std::string> devices;
 };
 
 // Serves until SIGTERM or SIGINT. Call it on the main thread, before any other has started.

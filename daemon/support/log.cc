@@ -141,10 +141,10 @@ void LogAudit(std::span<const LogField> fields) {
   LogQueue::Get().Post(std::move(entry));
 }
 
-BackgroundLog::BackgroundLog() { LogQueue::Get().Start(); }
+void StartBackgroundLog() { LogQueue::Get().Start(); }
 
-BackgroundLog::~BackgroundLog() { LogQueue::Get().Stop(); }
+void StopBackgroundLog() { LogQueue::Get().Stop(); }
 
-uint64_t BackgroundLog::dropped() { return LogQueue::Get().dropped(); }
+uint64_t DroppedLogEntries() { return LogQueue::Get().dropped(); }
 
 }  // namespace rdmareg

@@ -3,6 +3,7 @@
 #ifndef RDMAREG_DAEMON_SUPPORT_LOG_H_
 #define RDMAREG_DAEMON_SUPPORT_LOG_H_
 
+#include <cstdint>
 #include <optional>
 #include <span>
 #include <string>
@@ -31,17 +32,11 @@ void Log(Severity severity, const absl::FormatSpec<Args...>& format, const Args&
 using LogField = std::pair<const char*, std::string>;
 void LogAudit(std::span<const LogField> fields);
 
-// While one exists, a thread does the writing, so a reader that stops reading stalls nobody else.
-// What then overflows the queue is dropped and counted. Destruction waits briefly for the rest.
-class BackgroundLog {
- public:
-  BackgroundLog();
-  BackgroundLog(const BackgroundLog&) = delete;
-  BackgroundLog& operator=(const BackgroundLog&) = delete;
-  ~BackgroundLog();
-
-  static uint64_t dropped();
-};
+// Between these two a thread does the writing, so a reader that stops reading stalls nobody else.
+// What then overflows the queue is dropped and counted. Stopping waits briefly for the rest.
+void StartBackgroundLog();
+void StopBackgroundLog();
+uint64_t DroppedLogEntries();
 
 }  // namespace rdmareg
 
