@@ -67,6 +67,11 @@ absl::Status Validate(const SendRequest& request, const QueuePairOptions& option
   if (IsAtomic(request.opcode) && (request.local.size() != 1 || request.local[0].length != 8)) {
     return Error(Reason::kInvalid, "%s needs one local range of 8 bytes", NameOf(request.opcode));
   }
+  // Some providers refuse this at the post, and others leave it to the peer, which is fatal.
+  if (IsAtomic(request.opcode) && request.remote_address % 8 != 0) {
+    return Error(Reason::kInvalid, "%s needs a remote address that is aligned to 8 bytes",
+                 NameOf(request.opcode));
+  }
   return CheckSges(request.local, options.send_sges);
 }
 

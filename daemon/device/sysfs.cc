@@ -29,10 +29,13 @@ std::optional<std::string> ReadAttribute(const std::string& path) {
   return text;
 }
 
-std::string LinkName(const std::string& path) {
+std::string RealPath(const std::string& path) {
   std::array<char, PATH_MAX> resolved{};
-  if (realpath(path.c_str(), resolved.data()) == nullptr) return "";
-  const std::string target = resolved.data();
+  return realpath(path.c_str(), resolved.data()) == nullptr ? "" : resolved.data();
+}
+
+std::string LinkName(const std::string& path) {
+  const std::string target = RealPath(path);
   return target.substr(target.rfind('/') + 1);
 }
 

@@ -11,7 +11,9 @@ namespace rdmareg {
 // The first 64 KiB, without white space at the end.
 std::optional<std::string> ReadAttribute(const std::string& path);
 
-// The last part of the path that `path` leads to, or empty.
+// Where `path` leads, or empty.
+std::string RealPath(const std::string& path);
+// The last part of that.
 std::string LinkName(const std::string& path);
 
 // Sorted, and empty if it cannot be read.

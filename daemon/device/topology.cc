@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <memory>
+#include <numeric>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
@@ -101,29 +102,36 @@ int Topology::NumaNode(std::string_view pci_address) const {
   return place == nullptr ? -1 : place->numa_node;
 }
 
-DeviceList Topology::Nearest(std::string_view pci_address, DeviceList devices) const {
-  const Place* const gpu = devices.size() > 1 ? Find(pci_address) : nullptr;
-  if (gpu == nullptr) return devices;
-  const auto distance = [&](const Place* from, const std::shared_ptr<Device>& device) {
-    return Between(from, Find(device->caps().pci_address));
-  };
-  std::stable_sort(devices.begin(), devices.end(), [&](const auto& a, const auto& b) {
-    return distance(gpu, a) < distance(gpu, b);
-  });
+std::vector<size_t> Topology::Rank(std::string_view pci_address,
+                                   const std::vector<std::string>& nics) const {
+  std::vector<size_t> order(nics.size());
+  std::iota(order.begin(), order.end(), 0);
+  const Place* const gpu = nics.size() > 1 ? Find(pci_address) : nullptr;
+  if (gpu == nullptr) return order;
+  std::vector<Distance> distances(nics.size());
+  for (const size_t i : order) distances[i] = Between(gpu, Find(nics[i]));
+  std::stable_sort(order.begin(), order.end(),
+                   [&](size_t a, size_t b) { return distances[a] < distances[b]; });
 
   // Two GPUs and two NICs often share a switch. The nth such GPU starts at the nth NIC.
-  const Distance best = distance(gpu, devices.front());
-  if (best == Distance::kUnknown) return devices;
-  const auto tied = std::count_if(devices.begin(), devices.end(), [&](const auto& device) {
-    return distance(gpu, device) == best;
-  });
+  const Distance best = distances[order.front()];
+  if (best == Distance::kUnknown) return order;
+  const Place* const first = Find(nics[order.front()]);
   ptrdiff_t earlier = 0;
   for (auto other = places_.begin(); &other->second != gpu; ++other) {
-    const Place* const place = &other->second;
-    if (place->model == gpu->model && distance(place, devices.front()) == best) ++earlier;
+    if (other->second.model == gpu->model && Between(&other->second, first) == best) ++earlier;
   }
-  std::rotate(devices.begin(), devices.begin() + earlier % tied, devices.begin() + tied);
-  return devices;
+  const ptrdiff_t tied = std::count(distances.begin(), distances.end(), best);
+  std::rotate(order.begin(), order.begin() + earlier % tied, order.begin() + tied);
+  return order;
+}
+
+DeviceList Topology::Nearest(std::string_view pci_address, DeviceList devices) const {
+  std::vector<std::string> nics;
+  for (const auto& device : devices) nics.push_back(device->caps().pci_address);
+  DeviceList ordered;
+  for (const size_t i : Rank(pci_address, nics)) ordered.push_back(std::move(devices[i]));
+  return ordered;
 }
 
 }  // namespace rdmareg

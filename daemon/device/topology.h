@@ -43,6 +43,9 @@ class Topology {
   // `devices`, nearest to `pci_address` first. GPUs that are equally near to several NICs get
   // different first choices. With one device or no address, nothing is discovered or reordered.
   DeviceList Nearest(std::string_view pci_address, DeviceList devices) const;
+  // The same for NICs that are known by their addresses. Returns indices into `nics`.
+  std::vector<size_t> Rank(std::string_view pci_address,
+                           const std::vector<std::string>& nics) const;
 
  private:
   struct Place {

@@ -29,8 +29,8 @@ Meaning MeaningOf(WorkStatus status) {
               "ended, or belong to another tenant or device"};
     case WorkStatus::kRemoteInvalid:
       return {Reason::kRemoteAccess,
-              "the peer refused the request: its receive is too short, an atomic is not aligned "
-              "to 8 bytes, or its endpoint does not allow the operation"};
+              "the peer refused the request: its receive is too short, or its "
+              "endpoint does not allow the operation"};
     case WorkStatus::kRemoteOperation:
       return {Reason::kPeer, "the peer failed while carrying out the request; see its receives"};
     case WorkStatus::kRetryExceeded:

@@ -107,10 +107,7 @@ WorkStatus SoftQueuePair::Respond(const SendRequest& request, const Bytes& their
     return TakeMessage(request, theirs, length);
   }
   const Access needed = RemoteAccessFor(opcode);
-  if ((options_.remote_access & needed) == 0 ||
-      (IsAtomic(opcode) && request.remote_address % sizeof(uint64_t) != 0)) {
-    return Refuse(request, WorkStatus::kRemoteInvalid);
-  }
+  if ((options_.remote_access & needed) == 0) return Refuse(request, WorkStatus::kRemoteInvalid);
   if (opcode == Opcode::kWriteWithImmediate && receives_.waiting.empty()) {
     return WorkStatus::kRnrRetryExceeded;
   }

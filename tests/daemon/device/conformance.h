@@ -13,11 +13,12 @@ namespace rdmareg {
 struct Quirks {
   bool silent_responder = false;  // A queue pair that refuses a request raises no event.
   bool early_slots = false;       // A send's slot is free before its completion is polled.
+  WorkStatus bad_source = WorkStatus::kLocalProtection;  // Of a write from a bad local range.
 };
 
 inline Quirks QuirksOf(const Device& device) {
-  if (device.caps().provider == "rxe") return {.silent_responder = true, .early_slots = true};
-  return {};
+  if (device.caps().provider != "rxe") return {};
+  return {.silent_responder = true, .early_slots = true, .bad_source = WorkStatus::kFlushed};
 }
 
 class DescriptorCheck : public testing::Test {

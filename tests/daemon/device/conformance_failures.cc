@@ -71,13 +71,6 @@ TEST_F(Refusal, AnAtomicWithoutAtomicAccess) {
   EXPECT_TRUE(guarded.Holds({}));
 }
 
-TEST_F(Refusal, AMisalignedAtomic) {
-  SendRequest add = OneSided(Opcode::kFetchAndAdd, word, remote, 4);
-  add.compare_or_add = 1;
-  EXPECT_EQ(ReasonOf(requester.Run(add)), Reason::kRemoteAccess);
-  EXPECT_TRUE(remote.Holds({}));
-}
-
 TEST_F(Refusal, AnOperationThatTheQueuePairForbids) {
   const End sender(ours);
   const End reader_only(theirs, {.remote_access = kRemoteRead});
@@ -90,12 +83,12 @@ TEST_F(Refusal, AnOperationThatTheQueuePairForbids) {
 TEST_F(Refusal, ALocalKeyOfAnotherDomain) {
   const Memory foreign(*theirs, 64);
   foreign.Put(0, "secret");
-  EXPECT_EQ(requester.Run(Write({foreign.At(0, 6)})), WorkStatus::kLocalProtection);
+  EXPECT_EQ(requester.Run(Write({foreign.At(0, 6)})), quirks.bad_source);
   EXPECT_TRUE(remote.Holds({}));
 }
 
 TEST_F(Refusal, ALocalRangeBeyondItsRegion) {
-  EXPECT_EQ(requester.Run(Write({local.At(kSize - 1, 2)})), WorkStatus::kLocalProtection);
+  EXPECT_EQ(requester.Run(Write({local.At(kSize - 1, 2)})), quirks.bad_source);
 }
 
 TEST_F(Refusal, AReadIntoMemoryWithoutLocalWrite) {
@@ -226,6 +219,8 @@ TEST_F(Conformance, MalformedRequestsAreRefusedWithoutHarm) {
 
   EXPECT_TRUE(Fails(post(Write(std::vector(5, local.At(0, 1)))), Reason::kInvalid, "5 scatter"));
   EXPECT_TRUE(Fails(post({.opcode = Opcode::kFetchAndAdd}), Reason::kInvalid, "8 bytes"));
+  EXPECT_TRUE(Fails(post(OneSided(Opcode::kFetchAndAdd, {local.At(0, 8)}, remote, 4)),
+                    Reason::kInvalid, "aligned"));
   EXPECT_TRUE(Fails(post({.opcode = Opcode::kReceive}), Reason::kInvalid, "send queue"));
   EXPECT_EQ(requester.Run({}), kOk);
   EXPECT_TRUE(Fails(ours->CreateCompletionQueue(0), Reason::kInvalid, "size is 0"));
