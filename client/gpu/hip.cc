@@ -71,7 +71,6 @@ class Hip final : public Runtime {
     const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path.c_str(), "re"), std::fclose);
     uint64_t first = 0;
     uint64_t last = 0;
-    // NOLINTNEXTLINE(cert-err34-c): the kernel writes these numbers.
     if (!file || std::fscanf(file.get(), "%" SCNx64 " %" SCNx64, &first, &last) != 2) return {};
     return {.size = last > first ? last - first + 1 : 0};
   }

@@ -42,7 +42,6 @@ std::optional<Area> AreaAt(FILE* maps, uint64_t address) {
   uint64_t start = 0;
   uint64_t end = 0;
   char mode[5] = {};
-  // NOLINTNEXTLINE(cert-err34-c): the kernel writes these numbers.
   while (std::fscanf(maps, "%" SCNx64 "-%" SCNx64 " %4s%*[^\n]", &start, &end, mode) == 3 &&
          start <= address) {
     if (address < end) return Area{end, mode[0] == 'r', mode[1] == 'w'};

@@ -20,7 +20,6 @@ namespace rdmareg::client::gpu {
 using api::Address;
 
 inline Address AsAddress(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
-// NOLINTNEXTLINE(performance-no-int-to-ptr): device addresses are numbers.
 inline void* AsPointer(Address address) { return reinterpret_cast<void*>(address); }
 
 class Runtime;

@@ -203,7 +203,6 @@ struct Bar1Memory {
 // What a call returns if the installed driver is too old to have it. No vendor uses the value.
 inline constexpr Code kMissingCall = -1;
 
-// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are names and types.
 #define RDMAREG_SHARED_CONSTANT(name, cuda, hip, value) inline constexpr int name = value;
 #define RDMAREG_CONSTANT(name, vendor, value) inline constexpr int name = value;
 RDMAREG_SHARED_CONSTANTS(RDMAREG_SHARED_CONSTANT)
@@ -229,7 +228,6 @@ struct NvmlCalls {
 };
 #undef RDMAREG_SHARED_CALL
 #undef RDMAREG_CALL
-// NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace rdmareg::client::gpu::api
 

@@ -3,7 +3,7 @@
 #if defined(CHECK_CUDA)
 #include <cuda.h>
 #elif defined(CHECK_ROCM)
-#define __HIP_DISABLE_CPP_FUNCTIONS__  // NOLINT: HIP's switch for overloads that hide its C calls.
+#define __HIP_DISABLE_CPP_FUNCTIONS__  // Leaves out overloads of the C calls.
 #include <hip/hip_runtime_api.h>
 #include <hsa/hsa_ext_amd.h>
 #elif defined(CHECK_NVML)

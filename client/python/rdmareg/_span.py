@@ -63,7 +63,7 @@ def _span(
 
 def _of_torch(tensor: Any) -> Span | None:
     """PyTorch's protocols refuse parameters, its newer types, and any GPU but the current one."""
-    torch = sys.modules.get("torch")
+    torch: Any = sys.modules.get("torch")
     if torch is None or not isinstance(tensor, torch.Tensor):
         return None
     if tensor.layout != torch.strided or not (tensor.is_cuda or tensor.is_cpu):

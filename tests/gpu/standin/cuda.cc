@@ -8,7 +8,6 @@
 
 namespace rdmareg::standin {
 
-// NOLINTNEXTLINE(bugprone-macro-parentheses): declares a function with our type for it.
 #define DECLARE(name, type) STANDIN_EXPORT std::type_identity_t<type> name;
 RDMAREG_CUDA_CALLS(DECLARE)
 STANDIN_EXPORT Code PointerAttribute(void*, int, Address) asm("cuPointerGetAttribute");

@@ -3,7 +3,6 @@
 
 namespace rdmareg::standin {
 
-// NOLINTNEXTLINE(bugprone-macro-parentheses): declares a function with our type for it.
 #define DECLARE(name, type) STANDIN_EXPORT std::type_identity_t<type> name;
 RDMAREG_NVML_CALLS(DECLARE)
 

@@ -9,13 +9,11 @@
 namespace rdmareg::standin {
 
 // The label gives each function its vendor's symbol, and the declaration our type for it.
-// NOLINTBEGIN(bugprone-macro-parentheses)
 #ifdef STANDIN_HIP
 #define DECLARE(name, cuda, hip, type) STANDIN_EXPORT std::type_identity_t<type> name asm(#hip);
 #else
 #define DECLARE(name, cuda, hip, type) STANDIN_EXPORT std::type_identity_t<type> name asm(#cuda);
 #endif
-// NOLINTEND(bugprone-macro-parentheses)
 RDMAREG_SHARED_CALLS(DECLARE)
 
 namespace {
