@@ -19,6 +19,7 @@ class DeviceBuffer : public Buffer {
 
   // Makes what a NIC has finished writing visible to the GPU's later work.
   Status Flush() const;
+  bool needs_flush() const { return needs_flush_; }
 
  private:
   const Context context_;
