@@ -8,6 +8,7 @@
 #include "client/gpu/span.h"
 #include "client/gpu/stream.h"
 #include "client/gpu/twin.h"
+#include "client/transfer/direct.h"
 
 namespace rdmareg::client {
 namespace {
@@ -32,9 +33,13 @@ Status MayStage(const Request& request, const std::string& why, const char* reme
   return {};
 }
 
-Result<std::shared_ptr<Buffer>> Stage(uintptr_t start, uint64_t length, std::optional<Span> span,
-                                      const Request& request, std::string why,
+Result<std::shared_ptr<Buffer>> Stage(Client& client, uintptr_t start, uint64_t length,
+                                      std::optional<Span> span, const Request& request,
+                                      std::string why,
                                       const char* remedy = "run `rdmaregctl doctor`") {
+  if (!request.has(RDMAREG_FORCE_STAGING)) {
+    if (auto in_place = InPlaceBuffer(client, start, length)) return in_place;
+  }
   if (const Status refusal = MayStage(request, why, remedy); !refusal.ok()) {
     // A bad pointer is the better explanation.
     if (!span) RDMAREG_TRY(gpu::ProtectionOf(start, length).status());
@@ -54,7 +59,7 @@ Result<std::shared_ptr<Buffer>> ResolveGpu(Client& client, uintptr_t start, uint
                                            const Status& refusal) {
   if (span.kind() == Allocation::Kind::kManaged) {
     if (!refusal.ok()) return refusal;
-    return Stage(start, length, span, request, "the NIC cannot reach managed memory",
+    return Stage(client, start, length, span, request, "the NIC cannot reach managed memory",
                  "use ordinary device memory");
   }
   const bool pinned = span.kind() == Allocation::Kind::kPinnedHost;
@@ -63,7 +68,7 @@ Result<std::shared_ptr<Buffer>> ResolveGpu(Client& client, uintptr_t start, uint
       break;
     case Reason::kUnsupported:
     case Reason::kDevice:
-      return Stage(start, length, span, request, refusal.message());
+      return Stage(client, start, length, span, request, refusal.message());
     case Reason::kExhausted:
       return pinned ? refusal : gpu::BlameBar1(span.context().gpu, refusal);
     default:
@@ -72,10 +77,10 @@ Result<std::shared_ptr<Buffer>> ResolveGpu(Client& client, uintptr_t start, uint
   Result<std::shared_ptr<Buffer>> exported = gpu::ExportBuffer(client, span);
   if (exported.status().reason() != Reason::kUnsupported) return exported;
   if (pinned) {
-    return Stage(start, length, span, request,
+    return Stage(client, start, length, span, request,
                  "the GPU driver does not export this pinned host memory", kHostRemedy);
   }
-  return Stage(start, length, span, request, exported.status().message());
+  return Stage(client, start, length, span, request, exported.status().message());
 }
 
 }  // namespace
@@ -89,7 +94,7 @@ Result<std::shared_ptr<Buffer>> ResolvePointer(Client& client, uintptr_t start, 
   const bool forced = request.has(RDMAREG_FORCE_STAGING);
   if (span && !forced) return ResolveGpu(client, start, length, *span, request, refusal);
   if (!refusal.ok()) return refusal;
-  return Stage(start, length, std::move(span), request,
+  return Stage(client, start, length, std::move(span), request,
                forced ? "staging was forced" : "the daemon cannot reach a process's private memory",
                kHostRemedy);
 }

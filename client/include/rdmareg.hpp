@@ -6,6 +6,8 @@
 #include "rdmareg/client.hpp"
 #include "rdmareg/gpu.hpp"
 #include "rdmareg/lease.hpp"
+#include "rdmareg/peer.hpp"
 #include "rdmareg/result.hpp"
+#include "rdmareg/transfer.hpp"
 
 #endif  // RDMAREG_HPP_

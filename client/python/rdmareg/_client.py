@@ -9,13 +9,15 @@ from ctypes import c_char_p, c_int, c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass
 from typing import Any, Callable, TypeVar, overload
 
-from . import _describe, _register
+from . import _describe, _direct, _endpoint, _queue, _register
 from ._errors import Error
 from ._lease import Lease
 from ._native import Sized, checked, declare, decode, encode
 from ._options import connect_options, register_options
 
 _Key = TypeVar("_Key")
+
+_DEFAULT_TIMEOUT = 30.0
 
 _EVENT_KINDS = {
     1: "lease_revoked",
@@ -96,9 +98,10 @@ def _close_all() -> None:
 class Client:
     """A connection to the daemon, from `connect`. Thread-safe; all that it holds ends with it."""
 
-    def __init__(self, handle: int) -> None:
+    def __init__(self, handle: int, timeout: float | None = None) -> None:
         # Valid for this object's whole life, so that `close` cannot pull it from under a thread.
         self._handle = handle
+        self._timeout = timeout or _DEFAULT_TIMEOUT
         _clients.add(self)
 
     def __del__(self, close: Callable[..., None] = _close) -> None:
@@ -186,6 +189,34 @@ class Client:
         """What `register` would return if the cache has it, else None."""
         return _register.lookup(self, memory, register_options(access, **options))
 
+    def endpoint(
+        self,
+        device: str | None = None,
+        *,
+        near: Lease | None = None,
+        transport: str = "rc",
+        queue: _queue.Queue | None = None,
+        **settings: Any,
+    ) -> _endpoint.Endpoint:
+        """Makes an endpoint, which takes receives at once and other operations once connected.
+
+        device: a NIC's name, an IP address or a network interface.
+        near: the device is to be one on which this lease has keys.
+        transport: "rc" or "uc".
+        queue: one to share. By default, a queue of its own.
+        settings: port, gid_index, subnet, pkey, psn, mtu, traffic_class, service_level, hop_limit,
+            ack_timeout_us, retries, rnr_delay_us, rnr_retries, send_entries, receive_entries, label.
+        """
+        return _endpoint.create(self, device, near, queue, transport=transport, **settings)
+
+    def queue(self, entries: int = 0) -> _queue.Queue:
+        """Makes a completion queue for endpoints to share."""
+        return _queue.create(self, entries)
+
+    def verbs(self, device: str | None = None) -> _direct.Verbs:
+        """In direct mode, this client's own context and protection domain on a device."""
+        return _direct.verbs(self._handle, device)
+
     def flush(self) -> None:
         """Drops what `keep` has retained."""
         _flush(self._handle)
@@ -248,4 +279,4 @@ def connect(
     """
     handle = c_void_p()
     _connect(byref(connect_options(directory, timeout, direct, keep_count, keep_bytes)), handle)
-    return Client(handle.value or 0)
+    return Client(handle.value or 0, timeout)

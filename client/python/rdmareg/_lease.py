@@ -16,6 +16,7 @@ from ._options import LOCAL_WRITE, access_letters
 
 if TYPE_CHECKING:
     from ._client import Client
+    from ._peers import Remote
 
 _Self = TypeVar("_Self", bound="Lease")
 _PATHS = {1: "dmabuf", 2: "memfd", 3: "staged", 4: "in_place"}
@@ -136,6 +137,12 @@ class Lease:
                 _segments(self._live(), name, array, len(array), byref(count))
             if count.value <= len(array):
                 return [segment.unpack() for segment in array[: count.value]]
+
+    def remote(self, device: str | None = None) -> Remote:
+        """Describes it for peers. The NIC need not be named if the lease has only one."""
+        from ._peers import Remote
+
+        return Remote._of(self, device)
 
     @property
     def address(self) -> int:
