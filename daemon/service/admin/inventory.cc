@@ -148,6 +148,10 @@ v1::DeviceListing ListDevices(const Host& host) {
 
 void ListTenants(Host& host, const v1::Filter& filter, Emit<v1::TenantInfo> emit) {
   std::map<std::string, std::map<std::string, v1::TenantInfo::OnDevice>> uses;
+  for (const EndpointInfo& endpoint : host.transfers.List()) {
+    v1::TenantInfo::OnDevice& use = uses[endpoint.tenant][endpoint.device];
+    use.set_endpoints(use.endpoints() + 1);
+  }
   std::map<std::string, uint64_t> clients;
   for (const auto& client : host.clients.All()) ++clients[client->tenant().name()];
 
@@ -194,6 +198,7 @@ void ListClients(Host& host, const v1::Filter& filter, Emit<v1::ClientInfo> emit
     info.set_direct(client->direct());
   }
   std::map<uint64_t, uint64_t> endpoints;
+  for (const EndpointInfo& endpoint : host.transfers.List()) ++endpoints[endpoint.client];
 
   for (const auto& state : TenantsMatching(host, filter)) {
     auto& clients = tenants[state->tenant->name()];
@@ -241,6 +246,32 @@ void ListRegions(Host& host, const v1::Filter& filter, Emit<v1::RegionInfo> emit
   }
 }
 
-void ListEndpoints(Host& host, const v1::Filter& filter, Emit<v1::EndpointInfo> emit) {}
+void ListEndpoints(Host& host, const v1::Filter& filter, Emit<v1::EndpointInfo> emit) {
+  const Processes processes(host);
+  std::vector<EndpointInfo> endpoints = host.transfers.List();
+  std::sort(endpoints.begin(), endpoints.end(), [](const auto& a, const auto& b) {
+    return std::tie(a.tenant, a.id) < std::tie(b.tenant, b.id);
+  });
+  for (const EndpointInfo& endpoint : endpoints) {
+    v1::EndpointInfo info;
+    if (!Matches(filter.tenant(), endpoint.tenant) || !Matches(filter.device(), endpoint.device) ||
+        !processes.Attribute(endpoint.client, endpoint.label, filter, info)) {
+      continue;
+    }
+    info.set_id(endpoint.id);
+    info.set_tenant(endpoint.tenant);
+    info.set_device(endpoint.device);
+    info.set_age_seconds(AgeOf(endpoint.since));
+    info.set_state(NameOf(endpoint.state));
+    info.set_failure(Printable(std::string(endpoint.failure.message())));
+    info.set_qp_number(endpoint.address.qp_number);
+    info.set_address(endpoint.address.gid.ToString());
+    if (endpoint.peer) {
+      info.set_peer(endpoint.peer->gid.ToString());
+      info.set_peer_qp_number(endpoint.peer->qp_number);
+    }
+    emit(std::move(info));
+  }
+}
 
 }  // namespace rdmareg
