@@ -31,6 +31,7 @@ class Client : public LeaseHolder, public std::enable_shared_from_this<Client> {
   uint64_t id() const { return id_; }
   const std::string& token() const { return token_; }
   const Peer& peer() const { return connection_->peer; }
+  const std::string& directory() const { return connection_->directory; }
   const std::string& command() const { return command_; }
   absl::Time since() const { return since_; }
   bool direct() const { return direct_; }

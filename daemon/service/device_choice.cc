@@ -31,6 +31,10 @@ DeviceList AllowedDevices(Client& client, const std::string& near) {
   std::erase_if(devices, [&](const auto& device) { return !policy->AllowsDevice(device->name()); });
   if (devices.size() < 2) return devices;
 
+  std::stable_partition(devices.begin(), devices.end(), [&](const auto& device) {
+    const std::vector<std::string>& preferred = policy->preferred_devices;
+    return std::count(preferred.begin(), preferred.end(), device->name()) > 0;
+  });
   devices = host.topology.Nearest(near, std::move(devices));
   // A degraded device keeps its place: one slow call should not scatter a client's keys over NICs.
   std::stable_partition(devices.begin(), devices.end(), [&](const auto& device) {

@@ -36,7 +36,7 @@ absl::Status Identify(Tenants& tenants, Resource kind, std::string tenant, PeerS
 
 absl::Status Entrances::OpenCommon(std::vector<UniqueFd>& activated) {
   ASSIGN_OR_RETURN(common_, Listen(runtime_dir_ + "/client", activated));
-  return Serve(common_, "");
+  return Serve(common_, "", "");
 }
 
 absl::Status Entrances::Open(const std::string& id) {
@@ -50,7 +50,7 @@ absl::Status Entrances::Open(const std::string& id) {
 }
 
 absl::Status Entrances::Bind(const std::string& id, const std::string& tenant) {
-  return Serve(directories_.at(id), tenant);
+  return Serve(directories_.at(id), id, tenant);
 }
 
 void Entrances::Close(const std::string& id) {
@@ -86,16 +86,20 @@ absl::StatusOr<Entrances::Entrance> Entrances::Listen(const std::string& path,
   return entrance;
 }
 
-absl::Status Entrances::Serve(Entrance& entrance, const std::string& tenant) {
+absl::Status Entrances::Serve(Entrance& entrance, const std::string& id,
+                              const std::string& tenant) {
   const auto admit = [&](Resource kind) {
-    return [this, kind, tenant](UniqueFd socket) { Admit(std::move(socket), kind, tenant); };
+    return
+        [this, kind, id, tenant](UniqueFd socket) { Admit(std::move(socket), kind, id, tenant); };
   };
   RETURN_IF_ERROR(entrance.rpc->Serve(admit(Resource::kConnections)));
   return entrance.fd->Serve(admit(Resource::kClients));
 }
 
-void Entrances::Admit(UniqueFd socket, Resource kind, const std::string& tenant) {
-  auto arrival = std::make_unique<PeerSocket>(PeerSocket{.socket = std::move(socket)});
+void Entrances::Admit(UniqueFd socket, Resource kind, const std::string& id,
+                      const std::string& tenant) {
+  auto arrival =
+      std::make_unique<PeerSocket>(PeerSocket{.directory = id, .socket = std::move(socket)});
   absl::Status admitted = Identify(host_.tenants, kind, tenant, *arrival);
   const std::shared_ptr<TenantState> state =
       arrival->state ? arrival->state : host_.tenants.FindOrAdd(kStrangers);

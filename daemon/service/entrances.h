@@ -46,8 +46,8 @@ class Entrances {
 
   absl::StatusOr<Entrance> Listen(const std::string& path, std::vector<UniqueFd>& activated);
   // With no `tenant`, the peer's credentials decide.
-  absl::Status Serve(Entrance& entrance, const std::string& tenant);
-  void Admit(UniqueFd socket, Resource kind, const std::string& tenant);
+  absl::Status Serve(Entrance& entrance, const std::string& id, const std::string& tenant);
+  void Admit(UniqueFd socket, Resource kind, const std::string& id, const std::string& tenant);
 
   Host& host_;
   RpcServer& rpc_;

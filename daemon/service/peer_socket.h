@@ -2,6 +2,7 @@
 #define RDMAREG_DAEMON_SERVICE_PEER_SOCKET_H_
 
 #include <memory>
+#include <string>
 #include <utility>
 
 #include "base/unique_fd.h"
@@ -25,6 +26,7 @@ std::shared_ptr<T> DestroyedOnWorker(Tenant& tenant, std::unique_ptr<T> object) 
 struct PeerSocket {
   std::shared_ptr<TenantState> state;
   Peer peer;
+  std::string directory;  // The ID of DIR/tenants/ID that it came through, or "" for DIR/client.
   Charge charge;
   UniqueFd socket;
 };

@@ -4,6 +4,13 @@
 #include <utility>
 
 namespace rdmareg {
+namespace {
+
+bool HoldsNothing(const std::shared_ptr<TenantState>& state) {
+  return state.use_count() == 1 && state->tenant->quota().unused();
+}
+
+}  // namespace
 
 Tenants::Tenants(Policy policy) : host_budget_(std::make_shared<Quota>("the host", policy.host)) {
   SetPolicy(std::move(policy));
@@ -47,6 +54,22 @@ void Tenants::SetPolicy(Policy policy) {
   }
 }
 
+void Tenants::Declare(const std::string& name, Amendment amend) {
+  absl::MutexLock lock(&mu_);
+  declared_[name] = std::move(amend);
+  if (!tenants_.contains(name)) return Add(name);
+  tenants_.at(name)->tenant->SetPolicy(PolicyFor(name));
+}
+
+bool Tenants::Withdraw(const std::string& name) {
+  absl::MutexLock lock(&mu_);
+  const auto entry = tenants_.find(name);
+  if (entry != tenants_.end() && !HoldsNothing(entry->second)) return false;
+  tenants_.erase(name);
+  declared_.erase(name);
+  return true;
+}
+
 const TenantRule* Tenants::RuleFor(const std::string& name) const {
   for (const TenantRule& rule : policy_->tenants) {
     if (rule.name == name) return &rule;
@@ -54,9 +77,11 @@ const TenantRule* Tenants::RuleFor(const std::string& name) const {
   return nullptr;
 }
 
-const TenantPolicy& Tenants::PolicyFor(const std::string& name) const {
-  const TenantRule* const rule = RuleFor(name);
-  return rule != nullptr ? rule->policy : policy_->defaults;
+TenantPolicy Tenants::PolicyFor(const std::string& name) const {
+  if (const TenantRule* const rule = RuleFor(name)) return rule->policy;
+  TenantPolicy policy = policy_->defaults;
+  if (const auto entry = declared_.find(name); entry != declared_.end()) entry->second(policy);
+  return policy;
 }
 
 void Tenants::Add(const std::string& name) {
@@ -67,9 +92,8 @@ void Tenants::Add(const std::string& name) {
 // All that a tenant holds is charged to it, so it cannot shed a debt by leaving and coming back.
 void Tenants::ForgetIdle() {
   for (auto entry = tenants_.begin(); entry != tenants_.end();) {
-    Tenant& tenant = *entry->second->tenant;
-    const bool idle = entry->second.use_count() == 1 && tenant.quota().unused() &&
-                      !tenant.draining() && RuleFor(entry->first) == nullptr;
+    const bool idle = HoldsNothing(entry->second) && !entry->second->tenant->draining() &&
+                      RuleFor(entry->first) == nullptr && !declared_.contains(entry->first);
     entry = idle ? tenants_.erase(entry) : std::next(entry);
   }
   crowd_ = std::max<size_t>(128, 2 * tenants_.size());

@@ -1,6 +1,7 @@
 #ifndef RDMAREG_DAEMON_SERVICE_TENANTS_H_
 #define RDMAREG_DAEMON_SERVICE_TENANTS_H_
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -40,11 +41,18 @@ class Tenants {
   // Applies to new work at once. Clients stay in their tenants, and nothing is taken away.
   void SetPolicy(Policy policy) ABSL_LOCKS_EXCLUDED(mu_);
 
+  // Makes or changes a tenant that no rule names. Its policy is the defaults as `amend` leaves
+  // them, now and after each reload.
+  using Amendment = std::function<void(TenantPolicy&)>;
+  void Declare(const std::string& name, Amendment amend) ABSL_LOCKS_EXCLUDED(mu_);
+  // Forgets such a tenant if it holds nothing. Returns whether it is gone.
+  bool Withdraw(const std::string& name) ABSL_LOCKS_EXCLUDED(mu_);
+
   Quota& host_budget() const { return *host_budget_; }
 
  private:
   const TenantRule* RuleFor(const std::string& name) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
-  const TenantPolicy& PolicyFor(const std::string& name) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  TenantPolicy PolicyFor(const std::string& name) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void Add(const std::string& name) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void ForgetIdle() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
@@ -52,6 +60,7 @@ class Tenants {
   mutable absl::Mutex mu_;
   std::shared_ptr<const Policy> policy_ ABSL_GUARDED_BY(mu_);
   std::map<std::string, std::shared_ptr<TenantState>> tenants_ ABSL_GUARDED_BY(mu_);
+  std::map<std::string, Amendment> declared_ ABSL_GUARDED_BY(mu_);
   size_t crowd_ ABSL_GUARDED_BY(mu_) = 0;  // At this many, the idle ones are forgotten.
 };
 

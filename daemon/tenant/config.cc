@@ -1,47 +1,15 @@
 #include "daemon/tenant/config.h"
 
-#include <fcntl.h>
-#include <sys/stat.h>
-
 #include <algorithm>
-#include <cerrno>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
-#include "base/unique_fd.h"
 #include "daemon/support/error.h"
+#include "daemon/support/file.h"
 #include "daemon/tenant/config_schema.h"
 
 namespace rdmareg {
-namespace {
-
-absl::StatusOr<std::string> ReadFile(const std::string& path) {
-  constexpr size_t kMostBytes = 16 << 20;
-  const UniqueFd file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
-  struct stat about {};
-  if (!file || fstat(file.get(), &about) != 0) {
-    const int error = errno;
-    return SystemError(Reason::kInvalid, error, "cannot read " + path);
-  }
-  // A pipe would be empty at the next reload, which would lift every limit.
-  if (!S_ISREG(about.st_mode)) return Error(Reason::kInvalid, "%s: expected a regular file", path);
-
-  std::string text;
-  while (text.size() <= kMostBytes) {
-    char block[4096];
-    const ssize_t size = read(file.get(), block, sizeof block);
-    if (size == 0) return text;
-    if (size < 0) {
-      const int error = errno;
-      return SystemError(Reason::kInvalid, error, "cannot read " + path);
-    }
-    text.append(block, size);
-  }
-  return Error(Reason::kInvalid, "%s: expected a file of at most 16 MiB", path);
-}
-
-}  // namespace
 
 absl::StatusOr<ListenAddress> ListenAddress::Parse(std::string_view text) {
   const size_t colon = text.rfind(':');

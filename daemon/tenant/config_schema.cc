@@ -86,12 +86,7 @@ Reader ChoiceInto(Choice& choice, uint32_t most) {
 Schema WithLimits(Limits& limits, Schema schema) {
   Schema resources;
   for (const Resource resource : kResources) {
-    const auto read = [resource](const ConfigValue& value) -> absl::StatusOr<uint64_t> {
-      if (value.Is("unlimited")) return kUnlimited;
-      if (std::string_view(ResourceName(resource)).ends_with("bytes")) return value.Size();
-      const absl::StatusOr<uint64_t> count = value.Integer(kUnlimited);
-      return count.ok() ? count : value.Expected(R"(a whole number or "unlimited")");
-    };
+    const auto read = [resource](const ConfigValue& value) { return ReadLimit(resource, value); };
     resources.emplace_back(ResourceName(resource), Into(limits[resource], read));
     schema.emplace_back(absl::StrCat("limits.", ResourceName(resource)), resources.back().second);
   }
@@ -168,7 +163,15 @@ absl::Status ReadTenants(const ConfigValue& table, Policy& policy) {
   return absl::OkStatus();
 }
 
-// Before all else, since the keys of another version would only confuse.
+}  // namespace
+
+absl::StatusOr<uint64_t> ReadLimit(Resource resource, const ConfigValue& value) {
+  if (value.Is("unlimited")) return kUnlimited;
+  if (std::string_view(ResourceName(resource)).ends_with("bytes")) return value.Size();
+  const absl::StatusOr<uint64_t> count = value.Integer(kUnlimited);
+  return count.ok() ? count : value.Expected(R"(a whole number or "unlimited")");
+}
+
 absl::Status CheckVersion(const ConfigValue& document) {
   ASSIGN_OR_RETURN(const std::vector<ConfigValue> members, document.Members());
   for (const ConfigValue& member : members) {
@@ -178,8 +181,6 @@ absl::Status CheckVersion(const ConfigValue& document) {
   }
   return absl::OkStatus();
 }
-
-}  // namespace
 
 absl::StatusOr<Config> ReadConfig(const ConfigValue& document) {
   RETURN_IF_ERROR(CheckVersion(document));

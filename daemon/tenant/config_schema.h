@@ -9,6 +9,11 @@ namespace rdmareg {
 
 absl::StatusOr<Config> ReadConfig(const ConfigValue& document);
 
+// The parts of it that the device plugin's file shares. Check the version before all else, since
+// the keys of another version would only confuse.
+absl::Status CheckVersion(const ConfigValue& document);
+absl::StatusOr<uint64_t> ReadLimit(Resource resource, const ConfigValue& value);
+
 }  // namespace rdmareg
 
 #endif  // RDMAREG_DAEMON_TENANT_CONFIG_SCHEMA_H_

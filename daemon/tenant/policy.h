@@ -5,6 +5,7 @@
 #include <sys/types.h>
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -25,7 +26,8 @@ struct TenantPolicy {
   bool AllowsDevice(const std::string& name) const;
 
   Limits limits = DefaultTenantLimits();
-  std::vector<std::string> devices;  // Empty allows all.
+  std::vector<std::string> devices;            // Empty allows all.
+  std::vector<std::string> preferred_devices;  // Among those that are equally near.
   bool allow_direct = false;
 
   std::vector<Subnet> peers;    // Where endpoints may connect to. Empty allows any address.
@@ -35,6 +37,8 @@ struct TenantPolicy {
   Choice pkey;
 
   absl::Duration max_name_ttl = absl::Hours(24);
+
+  std::map<std::string, std::string> labels;  // For operators to read.
 };
 
 // A tenant named in the configuration.
