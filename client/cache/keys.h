@@ -29,6 +29,9 @@ struct Keys {
   // `device` may be NULL if there is only one.
   Result<const Placement*> On(const char* device) const;
 
+  // Whether the daemon has a lease for them on the connection with this serial.
+  bool HeldThrough(uint64_t serial) const { return id != 0 && connection == serial; }
+
   uint64_t id = 0;  // The daemon's lease; 0 for a registration made in this process.
   uint64_t length = 0;
   Access access = 0;

@@ -7,13 +7,13 @@
 #include <vector>
 
 #include "client/cache/buffer.h"
+#include "client/cache/grant.h"
 #include "client/cache/keys.h"
 #include "client/support/status.h"
 
 namespace rdmareg::client {
 
 class Client;
-struct Grant;
 struct Shard;
 
 // The object behind rdmareg_lease: a hold on part of a Grant, which is one lease of the daemon's.
@@ -29,20 +29,22 @@ class Lease {
 
   // Each of these fails as stale or revoked unless the keys are live. They make no system call,
   // unless the daemon has revoked something and must be asked what.
-  Status Check() const { return Resolve().status(); }
+  Status Check() const { return Inspect(nullptr, nullptr); }
   Result<Reference> Resolve() const;
   Result<std::vector<rdmareg_segment>> Segments(const char* device) const;
 
   // The whole grant's keys, live or not.
   std::shared_ptr<const Keys> keys() const;
 
-  Client& client() const;
+  bool released() const { return grant_ == nullptr; }
+  Client& client() const { return *grant_->client; }
   const std::shared_ptr<Buffer>& buffer() const;
   uint64_t length() const { return length_; }
   uint64_t offset() const { return offset_; }  // Within the grant.
   uint64_t buffer_offset() const;
   void* pointer() const;  // NULL if the buffer has no address.
   Path path() const;
+  bool exact() const;
 
   // A pinned lease has operations in flight: releasing it reports busy, and a deferred release
   // waits for the last Unpin, which then frees the lease and may call the daemon.
@@ -60,10 +62,13 @@ class Lease {
  private:
   friend class Cache;
   friend class Client;
+  friend class Registration;
 
   static constexpr uint32_t kReleaseWanted = 1U << 31;  // In `pins_`.
 
-  Grant* grant_ = nullptr;
+  Status Inspect(Reference* reference, std::shared_ptr<const Keys>* keys) const;
+
+  Grant* grant_ = nullptr;  // NULL once released.
   Shard* shard_ = nullptr;  // Where this hold is counted.
   uint64_t offset_ = 0;
   uint64_t length_ = 0;

@@ -11,6 +11,10 @@
 
 namespace rdmareg::client {
 
+inline constexpr uint32_t kKnownFlags = 2 * RDMAREG_ALLOW_STAGING - 1;
+// The cache neither serves nor offers a registration with one of these.
+inline constexpr uint32_t kUncachedFlags = RDMAREG_EXCLUSIVE | RDMAREG_FORCE_STAGING;
+
 // Whether a lease with this access and these flags has keys that reach only its own bytes.
 constexpr bool WantsExact(Access access, uint32_t flags) {
   return (flags & (RDMAREG_EXACT | RDMAREG_EXCLUSIVE)) != 0 ||

@@ -25,6 +25,25 @@ inline int WaitFor(int fd, int events, Deadline deadline) {
   }
 }
 
+// Sleeps between attempts at something that the kernel gives no way to wait for.
+class Backoff {
+ public:
+  explicit Backoff(Deadline deadline) : deadline_(deadline) {}
+
+  // Returns false once the deadline has passed.
+  bool Sleep() {
+    const Deadline now = Clock::now();
+    if (now >= deadline_) return false;
+    WaitFor(-1, 0, std::min(now + pause_, deadline_));
+    pause_ = std::min<Clock::duration>(2 * pause_, std::chrono::milliseconds(10));
+    return true;
+  }
+
+ private:
+  Deadline deadline_;
+  Clock::duration pause_ = std::chrono::microseconds(50);
+};
+
 }  // namespace rdmareg::client
 
 #endif  // RDMAREG_CLIENT_SUPPORT_DEADLINE_H_

@@ -88,6 +88,8 @@ class SharedMemory {
 // Makes ForkStamp work. Connecting does this, as does the first PrivateFd.
 void WatchForks();
 
+uint64_t HostMemoryBytes();
+
 // Allocates a memfd's pages in a range, through signals. Returns 0 or an errno value.
 int AllocatePages(int fd, uint64_t offset, uint64_t length);
 

@@ -7,7 +7,7 @@
 #include <chrono>
 #include <functional>
 #include <memory>
-#include <optional>
+#include <mutex>
 #include <span>
 #include <string>
 
@@ -37,6 +37,8 @@ struct CallOptions {
   // Undoes a call that succeeds after its caller has timed out, with Post and DropDescriptor. It
   // runs inside a later call or process_events, under no lock.
   std::function<void(Connection&, const Response&)> late;
+  // Waits until earlier calls with this option have had their late replies.
+  bool ordered = false;
 };
 
 class Connection {
@@ -58,6 +60,7 @@ class Connection {
                                CallOptions<Response> options = {}) {
     CallOptions<ProtobufCMessage> untyped{options.extra_time, options.descriptors,
                                           options.first_id};
+    untyped.ordered = options.ordered;
     if (options.late) {
       untyped.late = [late = std::move(options.late)](Connection& self, const auto& reply) {
         late(self, reinterpret_cast<const Response&>(reply));
@@ -98,9 +101,11 @@ class Connection {
   uint64_t serial() const { return serial_; }
   Deadline NewDeadline() const { return Clock::now() + settings_.timeout; }
 
-  // Reads what has arrived on both sockets, without waiting. Returns whether the daemon has
-  // announced events since the last time.
-  bool Poll();
+  // Reads what has arrived on both sockets, without waiting.
+  void Poll();
+  // Whether the daemon has announced events since the last TakeNotice.
+  bool notified() const;
+  bool TakeNotice();
 
   // Ends the session, and fails the calls in progress with `why`.
   void Close(const Status& why);
@@ -113,6 +118,7 @@ class Connection {
                                          const ProtobufCMessage& request,
                                          CallOptions<ProtobufCMessage> options);
   Status WhyEnded();
+  Status Explain(const Status& failure, const char* path);
 
   const proto::LivenessPage& liveness() const { return *liveness_.As<proto::LivenessPage>(); }
   const proto::StatusPage& status() const { return *status_.As<proto::StatusPage>(); }
@@ -127,6 +133,9 @@ class Connection {
   std::unique_ptr<FrameSocket> frames_;
   std::unique_ptr<Channel> channel_;
   std::atomic<uint64_t> next_id_ = 1;
+
+  std::mutex mutex_;
+  Status why_closed_;  // Guarded by `mutex_`.
 };
 
 }  // namespace rdmareg::client

@@ -5,6 +5,7 @@
 #include <protobuf-c/protobuf-c.h>
 
 #include <cstdint>
+#include <cstring>
 #include <memory>
 #include <span>
 #include <string>
@@ -35,6 +36,15 @@ struct Method {
 // For a request's string fields, which protobuf-c declares mutable and only reads.
 inline char* Text(const char* text) { return const_cast<char*>(text == nullptr ? "" : text); }
 inline char* Text(const std::string& text) { return Text(text.c_str()); }
+
+// A newer daemon may send a value outside a C enumeration, which C++ must not load as that type.
+template <typename Enum>
+uint32_t NumberOf(const Enum& field) {
+  uint32_t number = 0;
+  static_assert(sizeof number == sizeof field);
+  std::memcpy(&number, &field, sizeof number);
+  return number;
+}
 
 // Decodes the body of a gRPC response: one uncompressed, length-prefixed message.
 Result<Reply<ProtobufCMessage>> DecodeReply(const ProtobufCMessageDescriptor& type,

@@ -1,0 +1,81 @@
+// A lock whose readers share no memory. Each thread has a shard: a reader locks only its own, and a
+// writer locks them all. A shard also holds whatever else a cache hit must write.
+#ifndef RDMAREG_CLIENT_CACHE_SHARDS_H_
+#define RDMAREG_CLIENT_CACHE_SHARDS_H_
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "client/cache/lease.h"
+
+namespace rdmareg::client {
+
+struct alignas(128) Shard {
+  std::atomic<bool> locked = false;  // Guards the rest.
+  Lease* free_leases = nullptr;
+  std::vector<uint32_t> holds;  // How many of this shard's leases each grant has, by its slot.
+  uint64_t hits = 0;
+  std::deque<Lease> leases;
+};
+
+class Shards {
+ public:
+  class Reader {
+   public:
+    Reader(Shards& shards, Shard& shard) : shard_(shard) {
+      if (shard.locked.exchange(true, std::memory_order_acquire)) shards.LockSlowly(shard);
+    }
+    Reader(const Reader&) = delete;
+    Reader& operator=(const Reader&) = delete;
+    ~Reader() { shard_.locked.store(false, std::memory_order_release); }
+
+   private:
+    Shard& shard_;
+  };
+
+  class Writer {
+   public:
+    explicit Writer(Shards& shards);
+    Writer(const Writer&) = delete;
+    Writer& operator=(const Writer&) = delete;
+    ~Writer();
+
+   private:
+    Shards& shards_;
+    std::lock_guard<std::mutex> lock_;
+  };
+
+  // This thread's shard. Call it before taking either lock.
+  Shard& Mine() {
+    Shard* const shard = by_thread_[thread_number_].load(std::memory_order_acquire);
+    return shard != nullptr ? *shard : MakeMine();
+  }
+
+  // For a writer.
+  const std::vector<std::unique_ptr<Shard>>& all() const { return all_; }
+
+ private:
+  // More threads than this share shards, which is slower but as safe.
+  static constexpr uint32_t kMaxThreads = 256;
+
+  class ThreadNumber;
+
+  [[gnu::cold]] Shard& MakeMine();
+  [[gnu::cold]] void LockSlowly(Shard& shard);
+
+  // 0, which has no shard, until the thread first needs one.
+  static inline constinit thread_local uint32_t thread_number_ = 0;
+
+  std::array<std::atomic<Shard*>, kMaxThreads + 1> by_thread_{};
+  std::mutex writers_;
+  std::vector<std::unique_ptr<Shard>> all_;  // Guarded by `writers_`.
+};
+
+}  // namespace rdmareg::client
+
+#endif  // RDMAREG_CLIENT_CACHE_SHARDS_H_
