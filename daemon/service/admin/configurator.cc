@@ -30,6 +30,18 @@ std::vector<std::string> WarnOfAbsentDevices(const Policy& policy, const DeviceS
   return warnings;
 }
 
+// A file that was cut short is valid too, and would lift limits unnoticed.
+void WarnOfRemovedTenants(const Policy& before, const Policy& after,
+                          std::vector<std::string>& warnings) {
+  std::set<std::string> removed;
+  for (const TenantRule& rule : before.tenants) removed.insert(rule.name);
+  for (const TenantRule& rule : after.tenants) removed.erase(rule.name);
+  for (const std::string& name : removed) {
+    warnings.push_back(absl::StrFormat(
+        "tenant %s is no longer in the file; its clients stay, under the defaults", name));
+  }
+}
+
 void LogWarnings(const std::vector<std::string>& warnings) {
   for (const std::string& warning : warnings) LogText(Severity::kWarning, warning);
 }
@@ -108,6 +120,7 @@ absl::StatusOr<std::vector<std::string>> Configurator::Apply() {
   }
 
   std::vector<std::string> warnings = WarnOfAbsentDevices(config.policy, host_.devices);
+  WarnOfRemovedTenants(*host_.tenants.policy(), config.policy, warnings);
   if (config.devices != devices_)
     warnings.emplace_back("daemon.devices takes effect at the next restart");
   SetLogLevel(config.log_level);
