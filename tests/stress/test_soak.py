@@ -140,7 +140,8 @@ def test_every_client_recovers_from_twenty_restarts(start_daemon):
         epochs = {crowd.epoch}
         for turn in range(20):
             daemon.stop(signal.SIGKILL if turn % 2 else signal.SIGTERM)
-            daemon.start(idle=False)
+            daemon.start()
             epochs.add(crowd.await_epoch(crowd.tenants))
             assert daemon.totals() == FULL
         assert len(epochs) == 21
+        assert daemon.stop() == 0

@@ -189,11 +189,11 @@ def test_replies_that_are_never_read_stall_nobody(red_dir, cleanup, check_blue):
 def test_descriptors_that_block_on_close_hold_up_only_their_tenant(daemon, red, lingering, buffer,
                                                                    check_blue):
     region = red.register(buffer, 0, PAGE).placements[0].region
-    calls = []
-    for _ in range(4):
-        with stopped(daemon), lingering() as trap:
-            sent = red.send(trap.fileno())
-        calls.append(red.start_register(None, 0, 1, descriptor_id=sent))
+    with stopped(daemon):
+        for sent in range(10, 14):
+            with lingering() as trap:
+                red.send(trap.fileno(), first_id=sent)
+    calls = [red.start_register(None, 0, 1, descriptor_id=sent) for sent in range(10, 14)]
     check_blue()
     daemon.ctl("revoke", "region", region)
     assert not any(call.done() for call in calls)
@@ -208,9 +208,12 @@ def test_descriptors_that_block_stall_no_shared_thread(daemon, red_dir, lingerin
     # Eight connections are served, and so stick all of red's workers. The rest are refused.
     with stopped(daemon):
         for _ in range(12):
-            with w.dial(red_dir, name) as connection, lingering() as trap:
-                socket.send_fds(connection, [b"PRI "], [trap.fileno()])
-    check_blue()
+            with w.dial(red_dir, name) as connection:
+                for _ in range(2):  # The daemon reads the first, and closes on the second.
+                    with lingering() as trap:
+                        socket.send_fds(connection, [b"PRI "], [trap.fileno()])
+    for _ in range(20):
+        check_blue()
     lingering.free()
 
 
