@@ -11,7 +11,6 @@
 #include <grpcpp/server_posix.h>
 #include <grpcpp/support/async_unary_call.h>
 #include <pthread.h>
-#include <sys/epoll.h>
 
 #include <cerrno>
 #include <climits>
@@ -19,14 +18,13 @@
 #include <thread>
 
 #include "base/printable.h"
-#include "daemon/service/stray_descriptors.h"
+#include "daemon/service/rpc_guard.h"
 #include "proto/frames.h"
 
 namespace rdmareg {
 namespace {
 
 constexpr int kMaxRequestBytes = 1 << 20;
-constexpr size_t kMaxBufferedBytes = size_t{1} << 30;
 constexpr size_t kMaxMessageBytes = 2000;  // Escaped, it must fit the peer's limit on metadata.
 constexpr int kMaxReflectionThreads = 8;
 
@@ -127,21 +125,6 @@ class GrpcCall : public Call {
   Charge charge_;
 };
 
-// gRPC owns a duplicate of the socket and does not say when it is done, but it shuts the socket
-// down. Ours is then the last to close, on a worker.
-class RpcSocket : public EventLoop::Watcher {
- public:
-  RpcSocket(EventLoop& loop, std::shared_ptr<const PeerSocket> connection)
-      : loop_(loop), connection_(std::move(connection)), guard_(connection_) {}
-
-  void OnReady(uint32_t /*events*/) override { loop_.Unwatch(connection_->socket.get()); }
-
- private:
-  EventLoop& loop_;
-  const std::shared_ptr<const PeerSocket> connection_;
-  const StrayDescriptorGuard guard_;
-};
-
 class GrpcServer : public RpcServer {
  public:
   GrpcServer(Host& host, Router router) : host_(host), router_(std::move(router)) {}
@@ -163,8 +146,7 @@ class GrpcServer : public RpcServer {
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
     builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
-    builder.SetResourceQuota(
-        grpc::ResourceQuota().Resize(kMaxBufferedBytes).SetMaxThreads(kMaxReflectionThreads));
+    builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kMaxReflectionThreads));
     builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, int{proto::kMaxConcurrentCalls});
     // The client library has no thread, so an idle one answers no ping.
     builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, INT_MAX);
@@ -192,8 +174,7 @@ class GrpcServer : public RpcServer {
     const int socket = connection->socket.get();
     UniqueFd duplicate(fcntl(socket, F_DUPFD_CLOEXEC, 0));
     if (!duplicate) return SystemError(Reason::kInternal, errno, "cannot serve rpc.sock");
-    RETURN_IF_ERROR(host_.loop.Watch(
-        socket, EPOLLHUP, std::make_shared<RpcSocket>(host_.loop, std::move(connection))));
+    RETURN_IF_ERROR(GuardRpcSocket(host_.loop, std::move(connection)));
     grpc::AddInsecureChannelFromFd(server_.get(), duplicate.Release());
     return absl::OkStatus();
   }

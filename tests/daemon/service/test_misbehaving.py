@@ -169,21 +169,34 @@ def test_a_client_that_never_reads_stays_charged_and_stalls_nobody(daemon, red_d
     wait_until(lambda: red.usage()["clients"] == 1, "the connection to be refunded")
 
 
-def test_replies_that_are_never_read_stall_nobody(red_dir, cleanup, check_blue):
-    def frame(kind, flags, stream, payload):
-        return struct.pack(">I", len(payload))[1:] + struct.pack(">BBI", kind, flags, stream) + payload
+def http2_frame(kind, flags, stream, payload=b""):
+    return struct.pack(">I", len(payload))[1:] + struct.pack(">BBI", kind, flags, stream) + payload
 
-    headers = b"".join(bytes([0, len(name)]) + name + bytes([len(value)]) + value for name, value in [
-        (b":method", b"POST"), (b":scheme", b"http"), (b":authority", b"localhost"),
-        (b":path", b"/rdmareg.v1.Registry/GetVersion"), (b"te", b"trailers"),
-        (b"content-type", b"application/grpc")])
-    stream = cleanup.enter_context(w.dial(red_dir, "rpc.sock"))
-    stream.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + frame(4, 0, 0, b""))
-    stream.settimeout(1)
-    with contextlib.suppress(TimeoutError, ConnectionError):
-        for i in range(1, 10000, 2):
-            stream.sendall(frame(1, 4, i, headers) + frame(0, 1, i, bytes(5)))
-    check_blue()
+
+def http2_call(stream):
+    fields = {b":method": b"POST", b":scheme": b"http", b":authority": b"localhost",
+              b":path": b"/rdmareg.v1.Registry/GetVersion", b"te": b"trailers",
+              b"content-type": b"application/grpc"}
+    return http2_frame(1, 4, stream, b"".join(
+        bytes([0, len(name)]) + name + bytes([len(value)]) + value
+        for name, value in fields.items()))
+
+
+ACKNOWLEDGE = http2_frame(4, 1, 0)
+
+
+@pytest.mark.parametrize("opening, repeated, limit", [
+    (b"", lambda i: http2_call(i) + http2_frame(0, 1, i, bytes(5)), "before the settings"),
+    (ACKNOWLEDGE, lambda i: http2_call(i) + http2_frame(3, 0, i, bytes(4)), "cancelled at once"),
+    (ACKNOWLEDGE + http2_call(1) + http2_frame(0, 0, 1, b"\0\x7f\xff\xff\xff"),
+     lambda _: http2_frame(0, 0, 1, bytes(16384)), "unfinished requests"),
+], ids=["calls never read", "calls cancelled", "an endless request"])
+def test_a_flood_without_a_token_ends_its_connection(daemon, red_dir, opening, repeated, limit):
+    with w.dial(red_dir, "rpc.sock") as stream, pytest.raises(ConnectionError):
+        stream.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + http2_frame(4, 0, 0) + opening)
+        for i in range(1, 20000, 2):
+            stream.sendall(repeated(i))
+    wait_until(lambda: limit in daemon.log(), "the refusal to be audited")
 
 
 def test_descriptors_that_block_on_close_hold_up_only_their_tenant(daemon, red, lingering, buffer,
