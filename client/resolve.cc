@@ -1,5 +1,7 @@
-// Chooses the path for a pointer: a dma-buf if its GPU and the NIC allow, else a staging twin.
-#include <cinttypes>
+// Chooses the path for a pointer: a dma-buf if its GPU and the NIC allow, the pointer itself in
+// direct mode, or else a staging twin.
+#include <optional>
+#include <string>
 #include <utility>
 
 #include "client/cache/buffer.h"
@@ -13,90 +15,91 @@
 namespace rdmareg::client {
 namespace {
 
-using gpu::Allocation;
-using gpu::Span;
 using gpu::Twin;
+using Kind = gpu::Allocation::Kind;
+using Resolved = Result<std::shared_ptr<Buffer>>;
 
-constexpr const char* kHostRemedy = "let rdmareg allocate the memory";
+constexpr const char* kAllocateRemedy = "let rdmareg allocate the memory";
+constexpr const char* kDoctorRemedy = "run `rdmaregctl doctor`";
 
-Status MayStage(const Request& request, const std::string& why, const char* remedy) {
-  if (request.has(RDMAREG_REQUIRE_DIRECT)) {
-    return Fail(Reason::kUnsupported, "%s, and require_direct forbids staging; %s", why.c_str(),
-                remedy);
+struct Resolver {
+  Resolved First() const {
+    if (forced()) return Stage("staging was forced", "drop one of the two");
+    if (!span)
+      return Indirect("the daemon cannot reach a process's private memory", kAllocateRemedy);
+    if (span->kind() == Kind::kManaged) {
+      return Stage("the NIC cannot reach managed memory", "use ordinary device memory");
+    }
+    Resolved exported = gpu::ExportBuffer(client, *span);
+    if (exported.status().reason() != Reason::kUnsupported) return exported;
+    if (span->kind() == Kind::kPinnedHost) {
+      return Indirect("the GPU driver does not export this pinned host memory", kAllocateRemedy);
+    }
+    return Indirect(exported.status().message(), kDoctorRemedy);
   }
-  if (request.remote() && !request.has(RDMAREG_ALLOW_STAGING | RDMAREG_FORCE_STAGING)) {
-    return Fail(Reason::kUnsupported,
-                "%s. A peer could reach only a copy: ask for that with allow_staging and call sync "
-                "around its access, or %s",
-                why.c_str(), remedy);
-  }
-  return {};
-}
 
-Result<std::shared_ptr<Buffer>> Stage(Client& client, uintptr_t start, uint64_t length,
-                                      std::optional<Span> span, const Request& request,
-                                      std::string why,
-                                      const char* remedy = "run `rdmaregctl doctor`") {
-  if (!request.has(RDMAREG_FORCE_STAGING)) {
+  Resolved After(const Status& refusal) const {
+    if (!span || forced() || span->kind() == Kind::kManaged) return refusal;
+    if (refusal.reason() != Reason::kExhausted) return Stage(refusal.message(), kDoctorRemedy);
+    const gpu::Gpu& gpu = span->context().gpu;
+    const bool used_window =
+        span->kind() != Kind::kPinnedHost && gpu.runtime->CanExport(gpu.ordinal).ok();
+    return used_window ? gpu::BlameBar1(gpu, refusal) : refusal;
+  }
+
+  // For memory that has no descriptor.
+  Resolved Indirect(std::string why, const char* remedy) const {
     if (auto in_place = InPlaceBuffer(client, start, length)) return in_place;
+    return Stage(std::move(why), remedy);
   }
-  if (const Status refusal = MayStage(request, why, remedy); !refusal.ok()) {
-    // A bad pointer is the better explanation.
-    if (!span) RDMAREG_TRY(gpu::ProtectionOf(start, length).status());
-    return refusal;
-  }
-  RDMAREG_ASSIGN(auto twin, Twin::Make(start, length, std::move(span), request, std::move(why)));
-  if (request.remote()) {
-    // Else syncing after a peer wrote a part would zero the rest.
-    const Twin::Range all{0, length};
-    RDMAREG_TRY(twin->Copy(Twin::Direction::kIntoTwin, {&all, 1}, gpu::DeadlineIn(0)));
-  }
-  return twin;
-}
 
-Result<std::shared_ptr<Buffer>> ResolveGpu(Client& client, uintptr_t start, uint64_t length,
-                                           const Span& span, const Request& request,
-                                           const Status& refusal) {
-  if (span.kind() == Allocation::Kind::kManaged) {
-    if (!refusal.ok()) return refusal;
-    return Stage(client, start, length, span, request, "the NIC cannot reach managed memory",
-                 "use ordinary device memory");
+  Resolved Stage(std::string why, const char* remedy) const {
+    if (const Status forbidden = MayStage(why, remedy); !forbidden.ok()) {
+      // A bad pointer is the better explanation.
+      if (!span) RDMAREG_TRY(gpu::ProtectionOf(start, length).status());
+      return forbidden;
+    }
+    RDMAREG_ASSIGN(auto twin, Twin::Make(start, length, span, request, std::move(why)));
+    if (request.remote()) {
+      // Else syncing after a peer wrote a part would zero the rest.
+      const Twin::Range all{0, length};
+      RDMAREG_TRY(twin->Copy(Twin::Direction::kIntoTwin, {&all, 1}, gpu::DeadlineIn(0)));
+    }
+    return twin;
   }
-  const bool pinned = span.kind() == Allocation::Kind::kPinnedHost;
-  switch (refusal.reason()) {
-    case Reason::kOk:
-      break;
-    case Reason::kUnsupported:
-    case Reason::kDevice:
-      return Stage(client, start, length, span, request, refusal.message());
-    case Reason::kExhausted:
-      return pinned ? refusal : gpu::BlameBar1(span.context().gpu, refusal);
-    default:
-      return refusal;
+
+  Status MayStage(const std::string& why, const char* remedy) const {
+    if (request.has(RDMAREG_REQUIRE_DIRECT)) {
+      return Fail(Reason::kUnsupported, "%s, and require_direct forbids staging; %s", why.c_str(),
+                  remedy);
+    }
+    if (request.remote() && !request.has(RDMAREG_ALLOW_STAGING) && !forced()) {
+      return Fail(Reason::kUnsupported,
+                  "%s. A peer could reach only a copy: ask for that with allow_staging and call "
+                  "sync around its access, or %s",
+                  why.c_str(), remedy);
+    }
+    return {};
   }
-  Result<std::shared_ptr<Buffer>> exported = gpu::ExportBuffer(client, span);
-  if (exported.status().reason() != Reason::kUnsupported) return exported;
-  if (pinned) {
-    return Stage(client, start, length, span, request,
-                 "the GPU driver does not export this pinned host memory", kHostRemedy);
-  }
-  return Stage(client, start, length, span, request, exported.status().message());
-}
+
+  bool forced() const { return request.has(RDMAREG_FORCE_STAGING); }
+
+  Client& client;
+  const uintptr_t start;
+  const uint64_t length;
+  const Request& request;
+  std::optional<gpu::Span> span;  // If a GPU runtime knows the memory.
+};
 
 }  // namespace
 
-Result<std::shared_ptr<Buffer>> ResolvePointer(Client& client, uintptr_t start, uint64_t length,
-                                               const Request& request, const Status& refusal) {
-  std::optional<Span> span;
-  if (const std::optional<Allocation> allocation = gpu::FindAllocation(start)) {
-    RDMAREG_ASSIGN(span, Span::Cover(*allocation, start, length));
+Resolved ResolvePointer(Client& client, uintptr_t start, uint64_t length, const Request& request,
+                        const Status& refusal) {
+  Resolver resolver{client, start, length, request};
+  if (const std::optional<gpu::Allocation> allocation = gpu::FindAllocation(start)) {
+    RDMAREG_ASSIGN(resolver.span, gpu::Span::Cover(*allocation, start, length));
   }
-  const bool forced = request.has(RDMAREG_FORCE_STAGING);
-  if (span && !forced) return ResolveGpu(client, start, length, *span, request, refusal);
-  if (!refusal.ok()) return refusal;
-  return Stage(client, start, length, std::move(span), request,
-               forced ? "staging was forced" : "the daemon cannot reach a process's private memory",
-               kHostRemedy);
+  return refusal.ok() ? resolver.First() : resolver.After(refusal);
 }
 
 }  // namespace rdmareg::client

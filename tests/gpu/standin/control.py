@@ -107,8 +107,9 @@ class StandIn:
     def fail(self, call, code):
         self.library.standin_fail(call.encode(), code)
 
-    def stall(self, stalled=True):
-        self.library.standin_stall(stalled)
+    def stall(self, stalled=True, after=0):
+        """Stops all streams, once `after` more pieces of work have run."""
+        self.library.standin_stall(after if stalled else -1)
 
     def _memory(self, address, size, contents):
         import rdmareg

@@ -42,7 +42,9 @@ std::shared_ptr<Pages> Pages::Adopt(UniqueFd fd) {
 
 bool Stream::RunUntil(uint64_t count) {
   for (; finished < count; ++finished) {
-    if (TheMachine().stalled || !work.front()()) return false;
+    int& allowance = TheMachine().allowance;
+    if (allowance == 0 || !work.front()()) return false;
+    if (allowance > 0) --allowance;
     work.pop_front();
   }
   return true;
@@ -180,10 +182,10 @@ STANDIN_EXPORT void standin_fail(const char* call, Code code) {
   if (code == kSuccess) TheMachine().faults.erase(call);
 }
 
-// While stalled, no stream makes progress.
-STANDIN_EXPORT void standin_stall(int stalled) {
+// Stalls all streams once `allowance` more pieces of work have run; never, if it is negative.
+STANDIN_EXPORT void standin_stall(int allowance) {
   const std::lock_guard lock(TheMachine().mutex);
-  TheMachine().stalled = stalled != 0;
+  TheMachine().allowance = allowance;
 }
 
 // Queues a kernel that fills memory with one byte.

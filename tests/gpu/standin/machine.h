@@ -114,7 +114,7 @@ struct Machine {
 
   std::recursive_mutex mutex;
   bool initialized = false;
-  bool stalled = false;
+  int allowance = -1;  // Of work, until it stalls.
   const int gpus = static_cast<int>(Setting("STANDIN_GPUS", 2));
   std::map<Address, uint64_t> reservations;
   std::map<Address, Allocation> allocations;

@@ -1,0 +1,132 @@
+// Measures gpu_hit and gpu_staged against the CUDA driver alone, and prints them as JSON. It needs
+// a daemon at $RDMAREG_DIR. Without an NVIDIA GPU it prints no rows.
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <rdmareg.hpp>
+#include <vector>
+
+#include "client/gpu/vendor_api.h"
+
+namespace {
+
+namespace api = rdmareg::client::gpu::api;
+namespace gpu = rdmareg::gpu;
+
+constexpr int kRounds = 21;
+
+template <typename Type>
+Type* Driver(const char* symbol) {
+  return reinterpret_cast<Type*>(dlsym(dlopen("libcuda.so.1", RTLD_LAZY), symbol));
+}
+
+void Require(bool condition, const char* what) {
+  if (condition) return;
+  std::fprintf(stderr, "gpu_bench: %s\n", what);
+  std::exit(1);
+}
+
+template <typename Work>
+double Seconds(Work work) {
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+// `figure` turns the seconds of one round into the row's unit.
+template <typename Ours, typename Peer, typename Figure>
+void Row(const char* id, const char* unit, Ours ours, Peer peer, Figure figure) {
+  std::vector<double> our_figures;
+  std::vector<double> peer_figures;
+  for (int round = 0; round < kRounds; ++round) {
+    our_figures.push_back(figure(Seconds(ours)));
+    peer_figures.push_back(figure(Seconds(peer)));
+  }
+  std::ranges::sort(our_figures);
+  std::ranges::sort(peer_figures);
+  std::printf(R"("%s": {"ours": %.2f, "peer": %.2f, "unit": "%s"})", id, our_figures[kRounds / 2],
+              peer_figures[kRounds / 2], unit);
+  std::fprintf(stderr, "%s, quartiles in %s: ours %.2f to %.2f, peer %.2f to %.2f\n", id, unit,
+               our_figures[kRounds / 4], our_figures[3 * kRounds / 4], peer_figures[kRounds / 4],
+               peer_figures[3 * kRounds / 4]);
+}
+
+// Ours is a registration and its release, of tensors spread over a model's allocations.
+void Hit(rdmareg::Client& client) {
+  constexpr size_t kAllocations = 30;
+  constexpr size_t kAllocationBytes = 4 << 20;
+  constexpr size_t kTensorBytes = 4096;
+  constexpr size_t kCalls = 200'000;
+  const rdmareg::RegisterOptions options{.access = RDMAREG_ACCESS_REMOTE_READ};
+  std::vector<gpu::Memory> memories;
+  std::vector<rdmareg::Lease> held;
+  for (size_t i = 0; i < kAllocations; ++i) {
+    memories.push_back(*gpu::Allocate(kAllocationBytes));
+    held.push_back(*client.Register(memories.back().get(), kAllocationBytes, options));
+  }
+  std::vector<char*> tensors(1024);
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    tensors[i] = static_cast<char*>(memories[i * 7 % kAllocations].get()) + i * kTensorBytes;
+  }
+
+  const rdmareg_register_options raw = options.ToC();
+  auto* const query = Driver<api::Code(void*, int, void*)>("cuPointerGetAttribute");
+  Row(
+      "gpu_hit", "ns",
+      [&] {
+        for (size_t i = 0; i < kCalls; ++i) {
+          rdmareg_lease* lease = nullptr;
+          Require(
+              rdmareg_register(client.get(), tensors[i % 1024], kTensorBytes, &raw, &lease) == 0,
+              "a registration failed");
+          rdmareg_release(lease);
+        }
+      },
+      [&] {
+        for (size_t i = 0; i < kCalls; ++i) {
+          uint64_t id = 0;
+          Require(query(&id, api::kPointerBufferId, tensors[i % 1024]) == 0, "a query failed");
+        }
+      },
+      [](double seconds) { return seconds * 1e9 / kCalls; });
+}
+
+void Staged(rdmareg::Client& client) {
+  constexpr size_t kBytes = size_t{1} << 30;
+  const gpu::Memory memory = *gpu::Allocate(kBytes);
+  const rdmareg::Lease lease = *client.Register(
+      memory.get(), kBytes, {.access = RDMAREG_ACCESS_REMOTE_READ, .flags = RDMAREG_FORCE_STAGING});
+  void* pinned = nullptr;
+  Require(Driver<api::Code(void**, size_t, unsigned)>("cuMemHostAlloc")(&pinned, kBytes, 0) == 0,
+          "no pinned memory");
+  auto* const copy = Driver<api::Code(void*, void*, size_t)>("cuMemcpyDtoH_v2");
+  Row(
+      "gpu_staged", "GB/s", [&] { rdmareg::SyncToPeer(lease).Raise(); },
+      [&] { Require(copy(pinned, memory.get(), kBytes) == 0, "a copy failed"); },
+      [](double seconds) { return kBytes / seconds / 1e9; });
+}
+
+}  // namespace
+
+int main() try {
+  if (const auto runtime = gpu::Runtime(RDMAREG_GPU_CUDA); !runtime.ok()) {
+    std::fprintf(stderr, "gpu_hit and gpu_staged are left out: %s\n",
+                 runtime.status().message().c_str());
+    std::puts("{}");
+    return 0;
+  }
+  Require(Driver<api::Code(void*)>("cuCtxPushCurrent_v2")(*gpu::PrimaryContext()) == 0,
+          "no context");
+  rdmareg::Client client = *rdmareg::Client::Connect();
+  std::printf("{");
+  Hit(client);
+  std::printf(", ");
+  Staged(client);
+  std::puts("}");
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "gpu_bench: %s\n", error.what());
+  return 1;
+}

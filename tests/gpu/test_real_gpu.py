@@ -1,0 +1,182 @@
+"""PyTorch and CuPy on a real GPU, with the daemon on `soft`. Run tests/gpu/run."""
+
+import importlib.util
+import os
+
+import pytest
+import rdmareg
+
+from tests.gpu.helpers import loopback, refused
+from tests.support import pattern, wait_until
+
+MIB = 1 << 20
+SLOW_KERNEL_CYCLES = 300_000_000
+
+pytestmark = [
+    pytest.mark.skipif(not (os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/kfd")),
+                       reason="this host has no GPU"),
+    pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="PyTorch is not installed"),
+    pytest.mark.usefixtures("isolated"),
+]
+needs_cupy = pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="CuPy is not installed")
+allocators = pytest.mark.parametrize(
+    "allocator", ["backend:native", "expandable_segments:True", "backend:cudaMallocAsync"])
+
+
+def start_torch(allocator="backend:native"):
+    os.environ["PYTORCH_CUDA_ALLOC_CONF"] = allocator
+    import torch
+
+    return torch
+
+
+def fetch(client, lease, **order):
+    """What a transfer from the lease sends."""
+    landing = client.allocate(lease.length, "w")
+    endpoint, _other = loopback(client)
+    endpoint.write(lease, landing.remote(), **order).wait()
+    return bytes(landing.memory)
+
+
+def test_the_gpu_is_described():
+    info = rdmareg.gpu.info()
+    print(info, rdmareg.gpu.runtime(info.vendor))
+    properties = start_torch().cuda.get_device_properties(0)
+    assert (info.name, info.memory_bytes) == (properties.name, properties.total_memory)
+    assert info.uuid == f"GPU-{properties.uuid}" or info.vendor == "hip"
+    assert info.dmabuf, info.why_not
+
+
+@allocators
+def test_a_model_takes_at_most_one_region_per_segment(daemon, allocator):
+    torch = start_torch(allocator)
+    client = rdmareg.connect(daemon.client_dir)
+    sizes = [25, 1000, 4096, 300_000, 1_500_000] * 599 + [30_000_000] * 5
+    model = torch.nn.ParameterList(
+        torch.empty(size, dtype=torch.bfloat16, device="cuda") for size in sizes)
+    leases = client.register(dict(model.named_parameters()), access="r")
+    assert len(leases) == 3000
+    assert {lease.path for lease in leases.values()} == {"dmabuf"}
+    # The stream-ordered allocator has no segments: each tensor is an allocation.
+    segments = 3000 if "Async" in allocator else len(torch.cuda.memory_snapshot())
+    print(f"{allocator}: {daemon.totals()} in {segments} segments")
+    assert daemon.totals()["regions"] <= segments
+    assert client.register(model[-1][1000:-1000], "rw").exact
+
+
+@allocators
+def test_a_new_allocation_at_the_same_address_is_a_miss(daemon, allocator):
+    torch = start_torch(allocator)
+    client = rdmareg.connect(daemon.client_dir)
+    tensor = torch.empty(64 * MIB, dtype=torch.uint8, device="cuda")
+    with client.register(tensor, "r", keep=True) as lease:
+        address, regions = lease.pointer, lease.regions
+    assert client.lookup(tensor, "r")
+    del tensor
+    torch.cuda.empty_cache()
+    with refused("invalid", "freed"):
+        client.register(rdmareg.gpu.Memory(address, 100), "r")
+    tensor = torch.empty(64 * MIB, dtype=torch.uint8, device="cuda")
+    assert tensor.data_ptr() == address
+    assert client.lookup(tensor, "r") is None
+    assert client.register(tensor, "r").regions != regions
+
+
+def test_a_killed_clients_memory_is_free_again(daemon, spawn):
+    def free():
+        return rdmareg.gpu.memory_info()[0]
+
+    before, worker = free(), spawn(daemon)
+    assert worker.run("""
+        import torch
+        client = rdmareg.connect()
+        lease = client.register(torch.empty(4 << 30, dtype=torch.uint8, device="cuda"), "rw")
+        lease.path""") == "dmabuf"
+    assert free() <= before - (4 << 30)
+    worker.kill()
+    wait_until(lambda: free() >= before - 16 * MIB, lambda: f"{before} bytes free, not {free()}")
+
+
+def test_staged_transfers_follow_pytorchs_current_stream(daemon):
+    torch = start_torch()
+    client = rdmareg.connect(daemon.client_dir)
+    tensor = torch.zeros(40 * MIB, dtype=torch.uint8, device="cuda")
+    pinned = torch.zeros(40 * MIB, dtype=torch.uint8, pin_memory=True)
+    print("pinned:", client.register(pinned).why)
+    leases = client.register([tensor, pinned], force_staging=True)
+    landing = client.allocate(len(tensor), "rw")
+    endpoint, _other = loopback(client)
+    tensor.fill_(0)  # Loading a kernel would wait for the GPU.
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for value, lease in enumerate(leases, 1):
+            torch.cuda._sleep(SLOW_KERNEL_CYCLES)
+            pinned.copy_(tensor.fill_(value), non_blocking=True)
+            endpoint.write(lease, landing.remote()).wait()
+            assert bytes(landing.memory) == bytes([value]) * len(tensor)
+
+        # Without the wait, the old bytes go out: the test above can fail.
+        torch.cuda._sleep(SLOW_KERNEL_CYCLES)
+        tensor.fill_(9)
+        endpoint.write(leases[0], landing.remote(), stream=False).wait()
+        assert landing.memory[0] == 2
+
+        landing.memory[:] = pattern(len(tensor))
+        endpoint.read(leases[0], landing.remote()).wait()
+        assert tensor.cpu().numpy().tobytes() == landing.memory
+
+
+def test_views_and_types_of_pytorch(daemon):
+    torch = start_torch()
+    client = rdmareg.connect(daemon.client_dir)
+    matrix = torch.zeros(64, 32, device="cuda")
+    assert client.register(matrix.T, "w").layout == ((32, 64), (4, 128), 4)
+    assert client.register(matrix[:, 1], "r").length == 63 * 128 + 4
+    assert client.register(matrix.to(torch.float8_e4m3fn), "w").length == 64 * 32
+    assert client.register(matrix.cpu()).path == "staged"
+    client.register(matrix, "w").sync("from_peer", event=torch.cuda.current_stream().record_event())
+    with refused("invalid", "gaps"):
+        client.register(matrix[:, 1], "w")
+    with refused("unsupported", "no address"):
+        client.register(matrix.to("meta"))
+    with refused("range", "leave their"):
+        client.register(rdmareg.gpu.Memory(matrix.data_ptr(), 1 << 40))
+
+    class Foreign:
+        __dlpack__, __dlpack_device__ = matrix.__dlpack__, matrix.__dlpack_device__
+
+    foreign = client.register(Foreign(), "r")
+    foreign.sync()
+    assert (foreign.path, foreign.pointer, foreign.length) == ("dmabuf", matrix.data_ptr(), 8192)
+
+
+@needs_cupy
+def test_cupy_is_direct_and_managed_memory_is_staged(daemon):
+    import cupy
+    import numpy
+
+    client = rdmareg.connect(daemon.client_dir)
+    data = pattern(20 * MIB)
+    plain = cupy.asarray(numpy.frombuffer(data, numpy.uint8))
+    assert client.register(plain[100:200], "rw").path == "dmabuf"
+    assert client.register(cupy.empty(25, cupy.float32), "rw").path == "dmabuf"
+
+    managed = cupy.ndarray(len(data), cupy.uint8, cupy.cuda.malloc_managed(len(data)))
+    lease = client.register(managed)
+    assert lease.path == "staged" and "managed" in lease.why
+    with cupy.cuda.Stream(non_blocking=True):
+        cupy.cuda.Device().synchronize()
+        managed[:] = plain
+        assert fetch(client, lease) == data
+
+
+def test_the_conveniences(daemon):
+    client = rdmareg.connect(daemon.client_dir)
+    memory, stream, done = rdmareg.gpu.allocate(MIB), rdmareg.gpu.Stream(), rdmareg.gpu.Event()
+    lease, on_gpu = rdmareg.gpu.allocate_pinned(client, MIB, "r")
+    rdmareg.gpu.copy(memory, pattern(MIB))
+    rdmareg.gpu.copy(on_gpu, memory, stream)
+    done.record(stream)
+    assert fetch(client, lease, event=done) == pattern(MIB)
+    assert client.register(memory, "rw").path == "dmabuf"
+    assert rdmareg.gpu.find(rdmareg.gpu.info().uuid) == 0
