@@ -9,6 +9,9 @@ namespace rdmareg::ctl {
 void AddStatus(Command root);    // status, devices
 void AddListings(Command root);  // tenants, clients, regions, endpoints
 void AddTop(Command root);
+void AddDoctor(Command root);
+void AddTopo(Command root);
+void AddSelftest(Command root);
 void AddActions(Command root);  // revoke, drain, undrain, reload
 
 }  // namespace rdmareg::ctl

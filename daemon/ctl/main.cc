@@ -8,6 +8,9 @@ void AddAll(Command root) {
   AddListings(root);
   AddTop(root);
   AddActions(root);
+  AddDoctor(root);
+  AddTopo(root);
+  AddSelftest(root);
 }
 
 }  // namespace

@@ -9,10 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "daemon/ctl/command.h"
-
-namespace google::protobuf {
-class Message;
-}
+#include "google/protobuf/message.h"
 
 namespace rdmareg::ctl {
 

@@ -1,12 +1,13 @@
-"""The conformance suite of tests/daemon/device, on the kernel's verbs stack."""
+"""The verbs device on the kernel's stack: its conformance suite, and NICs that change."""
 
 import os
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 
-from tests.support import OUT
+from tests.support import OUT, wait_until
 
 NEEDS_DMABUF = "Regions.ASliceOfADmaBufOutlivesItsDescriptor"
 NEEDS_NO_DMABUF = "Regions.ANicWithoutDmaBufSupportSaysSo"
@@ -24,3 +25,49 @@ def test_conformance(device, tests, skipped):
         stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=600)
     assert done.returncode == 0, done.stdout
     assert set(re.findall(r"SKIPPED \] (\w+\.\w+)", done.stdout)) == {skipped}
+
+
+def ip(*args):
+    subprocess.run(["ip", *args], check=True)
+
+
+def devices(daemon):
+    return {device["name"]: device for device in daemon.json("devices")["devices"]}
+
+
+def test_the_daemon_follows_a_ports_state_addresses_and_mtu(daemon):
+    def port():
+        return devices(daemon)["rxe0"]["ports"][0]
+
+    ip("link", "set", "rdma0", "down")
+    try:
+        wait_until(lambda: devices(daemon)["rxe0"]["health"] == "down", "rxe0 to be down")
+        assert port()["interface"] == "rdma0"
+    finally:
+        ip("link", "set", "rdma0", "up")
+    wait_until(lambda: port()["active"] and "192.0.2.1" in port()["addresses"], "rxe0 to be up")
+
+    ip("address", "add", "198.51.100.7/32", "dev", "rdma0")
+    try:
+        wait_until(lambda: "198.51.100.7" in port()["addresses"], "the new address")
+    finally:
+        ip("address", "delete", "198.51.100.7/32", "dev", "rdma0")
+
+    mtu = Path("/sys/class/net/rdma0/mtu").read_text().strip()
+    was = port()["mtu"]
+    ip("link", "set", "rdma0", "mtu", "1280" if was != 1024 else "4200")
+    try:
+        wait_until(lambda: port()["mtu"] != was, "the new MTU")
+    finally:
+        ip("link", "set", "rdma0", "mtu", mtu)
+
+
+def test_a_nic_that_appears_is_picked_up_and_can_go_again(start_daemon):
+    daemon = start_daemon(devices=())
+    for _ in range(2):
+        subprocess.run("rdma link add rxe1 type rxe netdev rdma1".split(), check=True)
+        try:
+            wait_until(lambda: "rxe1" in devices(daemon), "rxe1 to be picked up")
+        finally:
+            subprocess.run("rdma link delete rxe1".split(), check=True, timeout=60)
+        wait_until(lambda: devices(daemon).keys() == {"rxe0"}, "rxe1 to go")

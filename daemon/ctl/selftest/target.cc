@@ -1,0 +1,86 @@
+#include "absl/strings/numbers.h"
+#include "daemon/ctl/selftest/roles.h"
+
+namespace rdmareg::ctl {
+namespace {
+
+absl::StatusOr<uint64_t> Number(Note& question, const char* key, uint64_t most) {
+  uint64_t value = 0;
+  if (absl::SimpleAtoi(question[key], &value) && value <= most) return value;
+  return Error(Reason::kProtocol, "the initiator's \"%s\" is not a number up to %d", key, most);
+}
+
+class Target {
+ public:
+  explicit Target(const Party& party) : party_(party) {}
+
+  absl::StatusOr<Note> Answer(Note& question) {
+    const std::string ask = question["ask"];
+    if (ask == "host") return party_.DescribeHost();
+    if (ask == "register") return Register(question);
+    if (ask == "device") return DescribeDevice();
+    if (!registered_) return Error(Reason::kProtocol, "\"%s\" came before \"register\"", ask);
+    if (ask == "connect") return Connect(question["address"]);
+    if (ask == "release") {
+      RETURN_IF_ERROR(memory_.Release());
+    } else if (ask == "fill" || ask == "compare") {
+      ASSIGN_OR_RETURN(const uint64_t seed, Number(question, "seed", UINT16_MAX));
+      RETURN_IF_ERROR(ask == "fill" ? memory_.Fill(seed) : memory_.Compare(seed));
+    } else {
+      return Error(Reason::kUnsupported, "this release cannot \"%s\"", ask);
+    }
+    return Note();
+  }
+
+ private:
+  absl::StatusOr<Note> Register(Note& question) {
+    ASSIGN_OR_RETURN(const uint64_t position, Number(question, "position", UINT16_MAX));
+    ASSIGN_OR_RETURN(const uint64_t size, Number(question, "size", SelftestOptions::kLargest));
+    registered_ = false;
+    endpoint_ = {};
+    memory_ = {};
+    device_ = party_.devices()[position % party_.devices().size()];
+    RETURN_IF_ERROR(memory_.Register(party_, device_, size,
+                                     RDMAREG_ACCESS_REMOTE_READ | RDMAREG_ACCESS_REMOTE_WRITE));
+    registered_ = true;
+    ASSIGN_OR_RETURN(const std::string remote, memory_.Describe());
+    return Note{{"remote", remote}};
+  }
+
+  absl::StatusOr<Note> Connect(const std::string& peer) {
+    RETURN_IF_ERROR(endpoint_.Create(party_, device_));
+    RETURN_IF_ERROR(endpoint_.Connect(peer));
+    ASSIGN_OR_RETURN(const std::string address, endpoint_.Address());
+    return Note{{"address", address}};
+  }
+
+  Note DescribeDevice() const {
+    Note facts = party_.DescribeDevice(device_);
+    endpoint_.Describe(facts);
+    return facts;
+  }
+
+  const Party& party_;
+  std::string device_;
+  bool registered_ = false;
+  TestMemory memory_;
+  TestEndpoint endpoint_;
+};
+
+}  // namespace
+
+absl::Status RunTarget(const Party& party, Channel channel) {
+  Target target(party);
+  uint64_t quiet_seconds = 0;
+  for (;;) {
+    ASSIGN_OR_RETURN(Note question, channel.Receive(absl::Seconds(quiet_seconds)));
+    if (question["ask"] == "finish") {
+      if (question["failure"].empty()) return absl::OkStatus();
+      return Error(Reason::kPeer, "the initiator reports: %s", question["failure"]);
+    }
+    quiet_seconds = Number(question, "quiet_seconds", UINT16_MAX).value_or(quiet_seconds);
+    RETURN_IF_ERROR(channel.Answer(target.Answer(question)));
+  }
+}
+
+}  // namespace rdmareg::ctl

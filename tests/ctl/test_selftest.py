@@ -1,0 +1,150 @@
+import contextlib
+import json
+import re
+import socket
+import subprocess
+
+import pytest
+
+from tests.ctl.diagnostics import command, gpus, report, run
+from tests.support import DEADLINE
+
+QUICK = ("selftest", "--duration", "20ms", "--size", "100001")
+STEPS = ["register", "connect", "write", "read", "measure", "release", "refuse"]
+
+
+def outcomes(trial):
+    return [(step["name"], step["reason"]) for step in trial["steps"]]
+
+
+def assert_passed(trial):
+    assert outcomes(trial) == [(name, "ok") for name in STEPS], trial
+    for speed in trial["write"], trial["read"]:
+        assert speed["bytes_per_second"] > 0
+        assert 0 < speed["median_latency_us"] <= speed["p99_latency_us"]
+
+
+@contextlib.contextmanager
+def listening(daemon, *args):
+    """The target's process, and its port on loopback."""
+    line = command(daemon.runtime_dir, "selftest", "--listen", "--bind", "127.0.0.1", "--port", 0)
+    with subprocess.Popen([*line, *args], stdout=subprocess.PIPE, stderr=subprocess.PIPE,
+                          text=True) as target:
+        try:
+            yield target, int(re.search(r"port (\d+)", target.stderr.readline())[1])
+        finally:
+            target.kill()
+
+
+@pytest.mark.host
+@pytest.mark.guest
+@pytest.mark.stock
+def test_it_passes_and_reports_enough_for_a_bug(daemon):
+    result = report(daemon.runtime_dir, *QUICK)
+    trial, = result["trials"]
+    assert_passed(trial)
+    assert result["initiator"].keys() >= {"kernel", "page_size", "rdmaregctl", "rdmaregd"}
+    assert trial["target"]["provider"] in ("soft", "rxe")
+    assert "GID 1 (192.0.2.1)" in trial["target"]["endpoint"]
+
+
+def test_the_text_says_that_soft_proves_no_wire(daemon):
+    text = daemon.ctl(*QUICK).stdout
+    assert all(word in text for word in [*STEPS, "Gbit/s", "no bytes crossed", "Passed on 1 device"])
+
+
+def test_each_device_has_its_own_outcome(start_daemon, tmp_path):
+    broken, unplugged = tmp_path / "broken", tmp_path / "unplugged"
+    for folder, fault in (broken, "fail_connect"), (unplugged, "link_down"):
+        folder.mkdir()
+        (folder / fault).touch()
+    daemon = start_daemon(devices=[f"soft:faults={broken}", f"soft:faults={unplugged}",
+                                   "soft:max_region=65536,max_message=4096"])
+    result = report(daemon.runtime_dir, *QUICK)
+
+    first, second = result["trials"]
+    assert not result["ok"]
+    assert outcomes(first) == [("register", "ok"), ("connect", "device")]
+    assert "injected" in first["steps"][-1]["message"]
+    assert result["skipped"] == {"soft1": "no port is up"}
+    assert_passed(second)
+    assert report(daemon.runtime_dir, *QUICK, "--device", "soft2")["ok"]
+    assert 'step "connect" failed on soft0' in run(daemon.runtime_dir, *QUICK).stderr
+
+
+def test_a_key_that_outlives_its_release_fails_it(start_daemon, tmp_path):
+    daemon = start_daemon(devices=[f"soft:faults={tmp_path}"])
+    (tmp_path / "fail_deregister").touch()
+    assert outcomes(report(daemon.runtime_dir, *QUICK)["trials"][0])[-1] == ("release", "device")
+    daemon.kill()
+
+
+@pytest.mark.parametrize("args, text", [
+    (["--size", "4"], "--size"),
+    (["--gpu", "first"], "--gpu"),
+    (["--device", "mlx5_9"], "mlx5_9"),
+    (["--listen", "--connect", "127.0.0.1"], "on the other"),
+    (["--connect", "127.0.0.1", "--port", "70000"], "not a TCP port"),
+])
+def test_bad_arguments_are_named(daemon, args, text):
+    done = daemon.ctl("selftest", *args, check=False)
+    assert done.returncode == 1 and text in done.stderr
+
+
+def test_without_a_daemon_it_names_the_socket():
+    done = run("/no/daemon", "selftest")
+    assert done.returncode == 1 and "/no/daemon/client/fd.sock" in done.stderr
+
+
+def test_two_processes_meet_over_tcp(daemon):
+    with listening(daemon, "--json") as (target, port):
+        result = report(daemon.runtime_dir, *QUICK, "--connect", "127.0.0.1", "--port", port)
+        assert_passed(result["trials"][0])
+        assert json.loads(target.communicate(timeout=DEADLINE)[0])["ok"]
+        assert target.returncode == 0
+
+
+def test_both_sides_fail_if_the_nics_cannot_reach_each_other(start_daemon):
+    with listening(start_daemon()) as (target, port):
+        result = report(start_daemon().runtime_dir, *QUICK, "--connect", "127.0.0.1", "--port", port)
+        assert outcomes(result["trials"][0])[-1] == ("write", "peer")
+        assert "the initiator reports" in target.communicate(timeout=DEADLINE)[1]
+        assert target.returncode == 1
+
+
+@pytest.mark.parametrize("sent, text", [
+    (b"GET / HTTP/1.0\r\n\r\n", "not `rdmaregctl selftest`"),
+    (b'{"rdmareg_selftest": 2, "ask": "host"}\n', "another version"),
+    (b"", "hung up"),
+])
+def test_the_target_explains_a_strange_visitor(daemon, sent, text):
+    with listening(daemon) as (target, port):
+        with socket.create_connection(("127.0.0.1", port)) as visitor:
+            visitor.sendall(sent)
+        assert text in target.communicate(timeout=DEADLINE)[1]
+        assert target.returncode == 1
+
+
+def test_connect_gives_up_where_nobody_listens(daemon):
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        done = daemon.ctl("selftest", "--connect", "127.0.0.1", "--port", reserved.getsockname()[1],
+                          "--timeout", "3s", check=False)
+    assert done.returncode == 1 and "cannot reach `rdmaregctl selftest --listen`" in done.stderr
+
+
+@pytest.mark.guest
+def test_two_daemons_on_two_nics(rxe1, start_daemon):
+    near, far = start_daemon(devices=["rxe0"]), start_daemon(devices=[rxe1])
+    with listening(far) as (target, port):
+        trial, = report(near.runtime_dir, *QUICK, "--connect", "127.0.0.1", "--port", port)["trials"]
+        assert_passed(trial)
+        assert "192.0.2.2" in trial["target"]["endpoint"]
+        assert target.wait(DEADLINE) == 0
+
+
+@pytest.mark.guest
+def test_gpu_memory(daemon):
+    result = report(daemon.runtime_dir, *QUICK, "--gpu", 1, env=gpus())
+    assert_passed(result["trials"][0])
+    assert "0000:2a:00.0" in result["target"]["gpu"]
