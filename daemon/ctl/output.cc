@@ -5,6 +5,7 @@
 
 #include <cstdio>
 #include <limits>
+#include <map>
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/escaping.h"
@@ -65,6 +66,15 @@ Json ToJson(const Message& message) {
     const FieldDescriptor* const field = message.GetDescriptor()->field(i);
     if (!field->is_repeated()) {
       object[field->name()] = ToJson(message, field, 0);
+      continue;
+    }
+    if (field->is_map()) {
+      std::map<std::string, Json> sorted;
+      for (int j = 0; j < message.GetReflection()->FieldSize(message, field); ++j) {
+        const Json entry = ToJson(message, field, j);
+        sorted[entry["key"].get<std::string>()] = entry["value"];
+      }
+      object[field->name()] = sorted;
       continue;
     }
     Json& array = object[field->name()] = Json::array();

@@ -12,6 +12,7 @@
 #include "absl/time/clock.h"
 #include "base/version.h"
 #include "daemon/service/admin/admin_server.h"
+#include "daemon/service/admin/declarations.h"
 #include "daemon/service/device_events.h"
 #include "daemon/service/endpoints_service.h"
 #include "daemon/service/entrances.h"
@@ -94,11 +95,13 @@ class Daemon {
     entrances_ = std::make_unique<Entrances>(*host_, *rpc_, options_.runtime_dir);
     RETURN_IF_ERROR(entrances_->OpenCommon(inherited.listeners));
     RETURN_IF_ERROR(entrances_->FollowPolicy());
+    declarations_ = std::make_unique<Declarations>(*host_, *entrances_, options_.runtime_dir);
+    declarations_->Restore();
 
     configurator_ = std::make_unique<Configurator>(*host_, options_.config,
                                                    [this] { return entrances_->FollowPolicy(); });
     RETURN_IF_ERROR(configurator_->Start(config));
-    ASSIGN_OR_RETURN(admin_, AdminServer::Start(*host_, *configurator_));
+    ASSIGN_OR_RETURN(admin_, AdminServer::Start(*host_, *configurator_, *declarations_));
     // Last, so that whoever can reach it can reach the other sockets too.
     ASSIGN_OR_RETURN(admin_listener_, Listener::Open(*loop_, options_.runtime_dir + "/admin.sock",
                                                      SOCK_STREAM, 0600, inherited.listeners));
@@ -161,6 +164,7 @@ class Daemon {
   std::unique_ptr<Host> host_;
   std::unique_ptr<RpcServer> rpc_;
   std::unique_ptr<Entrances> entrances_;
+  std::unique_ptr<Declarations> declarations_;
   std::unique_ptr<Configurator> configurator_;
   std::unique_ptr<AdminServer> admin_;
   std::unique_ptr<Listener> admin_listener_;

@@ -13,6 +13,7 @@
 #include "base/printable.h"
 #include "daemon/service/admin/actions.h"
 #include "daemon/service/admin/configurator.h"
+#include "daemon/service/admin/declarations.h"
 #include "daemon/service/admin/inventory.h"
 #include "daemon/support/error.h"
 #include "proto/admin.grpc.pb.h"
@@ -84,7 +85,8 @@ grpc::Status Stream(Host& host, const v1::Filter& filter, grpc::ServerWriter<Lis
 
 class AdminService final : public v1::Admin::Service {
  public:
-  AdminService(Host& host, Configurator& configurator) : host_(host), configurator_(configurator) {}
+  AdminService(Host& host, Configurator& configurator, Declarations& declarations)
+      : host_(host), configurator_(configurator), declarations_(declarations) {}
 
   grpc::Status GetStatus(ServerContext*, const v1::GetStatusRequest*,
                          v1::DaemonStatus* status) override {
@@ -155,14 +157,21 @@ class AdminService final : public v1::Admin::Service {
     return Answer(*context, std::move(result), *response);
   }
 
+  grpc::Status Declare(ServerContext* context, const v1::Declaration* declaration,
+                       v1::DeclareResponse* response) override {
+    return Answer(*context, declarations_.Declare(*declaration), *response);
+  }
+
  private:
   Host& host_;
   Configurator& configurator_;
+  Declarations& declarations_;
 };
 
 class GrpcAdminServer : public AdminServer {
  public:
-  GrpcAdminServer(Host& host, Configurator& configurator) : service_(host, configurator) {
+  GrpcAdminServer(Host& host, Configurator& configurator, Declarations& declarations)
+      : service_(host, configurator, declarations) {
     grpc::EnableDefaultHealthCheckService(true);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     server_ = grpc::ServerBuilder().RegisterService(&service_).BuildAndStart();
@@ -184,8 +193,9 @@ class GrpcAdminServer : public AdminServer {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<AdminServer>> AdminServer::Start(Host& host,
-                                                                Configurator& configurator) {
-  auto server = std::make_unique<GrpcAdminServer>(host, configurator);
+                                                                Configurator& configurator,
+                                                                Declarations& declarations) {
+  auto server = std::make_unique<GrpcAdminServer>(host, configurator, declarations);
   if (!server->started())
     return Error(Reason::kInternal, "cannot start the operator's gRPC server");
   return server;

@@ -9,13 +9,15 @@
 namespace rdmareg {
 
 class Configurator;
+class Declarations;
 struct Host;
 
 // Serves rdmareg.v1.Admin, with health and reflection. It shares no thread with the tenants'
 // server, so an operator gets through whatever they do. Destruction cancels the calls in progress.
 class AdminServer {
  public:
-  static absl::StatusOr<std::unique_ptr<AdminServer>> Start(Host& host, Configurator& configurator);
+  static absl::StatusOr<std::unique_ptr<AdminServer>> Start(Host& host, Configurator& configurator,
+                                                            Declarations& declarations);
   virtual ~AdminServer() = default;
 
   // The caller has checked who is at the other end. The socket is non-blocking.

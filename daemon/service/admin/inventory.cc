@@ -167,6 +167,8 @@ void ListTenants(Host& host, const v1::Filter& filter, Emit<v1::TenantInfo> emit
     info.set_endpoints(tenant.quota().used(Resource::kEndpoints));
     Fill(tenant.quota(), *info.mutable_usage());
     Fill(tenant.stats(), *info.mutable_counters());
+    const std::shared_ptr<const TenantPolicy> policy = tenant.policy();
+    info.mutable_labels()->insert(policy->labels.begin(), policy->labels.end());
 
     auto& devices = uses[tenant.name()];
     for (const RegionCache::Listing& listing : state->regions->ListRegions()) {

@@ -1,0 +1,176 @@
+#include "daemon/service/admin/declarations.h"
+
+#include <google/protobuf/util/message_differencer.h>
+#include <unistd.h>
+
+#include "absl/algorithm/container.h"
+#include "absl/strings/match.h"
+#include "base/printable.h"
+#include "daemon/service/client.h"
+#include "daemon/service/entrances.h"
+#include "daemon/service/host.h"
+#include "daemon/support/error.h"
+#include "daemon/support/file.h"
+#include "daemon/support/log.h"
+#include "daemon/tenant/config.h"
+
+namespace rdmareg {
+namespace {
+
+constexpr uint32_t kVersion = 1;
+constexpr size_t kMaxNameBytes = 512;
+
+absl::Status CheckTenant(const v1::DeclaredTenant& tenant) {
+  const std::string& name = tenant.name();
+  if (!absl::StrContains(name, ':') || name.starts_with("uid:") || name.size() > kMaxNameBytes ||
+      Printable(name) != name) {
+    return Error(Reason::kInvalid,
+                 "cannot declare tenant %s; expected at most %d bytes of plain text that hold a "
+                 "':' and do not start with \"uid:\"",
+                 name, kMaxNameBytes);
+  }
+  for (const auto& [key, limit] : tenant.limits()) {
+    if (absl::c_linear_search(kResourceNames, key)) continue;
+    return Error(Reason::kUnsupported, "this daemon has no limit %s; remove it, or upgrade", key);
+  }
+  return absl::OkStatus();
+}
+
+void Amend(const v1::DeclaredTenant& tenant, TenantPolicy& policy) {
+  for (const Resource resource : kResources) {
+    const auto limit = tenant.limits().find(ResourceName(resource));
+    if (limit != tenant.limits().end()) policy.limits[resource] = limit->second;
+  }
+  if (!tenant.devices().empty())
+    policy.devices = {tenant.devices().begin(), tenant.devices().end()};
+  policy.preferred_devices = {tenant.preferred_devices().begin(), tenant.preferred_devices().end()};
+  if (tenant.has_max_name_ttl_seconds()) {
+    policy.max_name_ttl =
+        absl::Seconds(std::min<uint64_t>(tenant.max_name_ttl_seconds(), INT64_MAX));
+  }
+  for (const auto& [key, value] : tenant.labels()) policy.labels[key] = value;
+}
+
+}  // namespace
+
+void Declarations::Restore() {
+  if (access(path_.c_str(), F_OK) != 0) return;
+  absl::MutexLock lock(&mu_);
+  const auto restore = [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) {
+    ASSIGN_OR_RETURN(const std::string saved, ReadFile(path_));
+    v1::Declaration declaration;
+    if (!declaration.ParseFromString(saved)) return Error(Reason::kInvalid, "it is damaged");
+    RETURN_IF_ERROR(Check(declaration));
+    return Apply(declaration);
+  };
+  if (const absl::Status restored = restore(); !restored.ok()) {
+    Log(Severity::kWarning, "cannot apply %s: %s; containers wait until it is declared again",
+        path_, restored.message());
+  }
+}
+
+absl::StatusOr<v1::DeclareResponse> Declarations::Declare(const v1::Declaration& declaration) {
+  absl::MutexLock lock(&mu_);
+  if (google::protobuf::util::MessageDifferencer::Equals(declaration, applied_) &&
+      applied_.version() != 0) {
+    return Sweep(declaration);
+  }
+  RETURN_IF_ERROR(Check(declaration));
+  RETURN_IF_ERROR(ReplaceFile(path_, declaration.SerializeAsString()));
+  const absl::Status applied =
+      host_.loop.Call([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) { return Apply(declaration); });
+  applied_ = applied.ok() ? declaration : v1::Declaration();
+  v1::DeclareResponse response = Sweep(declaration);
+  RETURN_IF_ERROR(applied);
+  return response;
+}
+
+absl::Status Declarations::Check(const v1::Declaration& declaration) const {
+  if (declaration.version() != kVersion) {
+    return Error(Reason::kVersion,
+                 "the declaration has version %d and this daemon takes %d; upgrade the older side",
+                 declaration.version(), kVersion);
+  }
+  std::set<std::string> names;
+  for (const v1::DeclaredTenant& tenant : declaration.tenants()) {
+    RETURN_IF_ERROR(CheckTenant(tenant));
+    if (names.insert(tenant.name()).second) continue;
+    return Error(Reason::kInvalid, "tenant %s is declared twice", tenant.name());
+  }
+  std::set<std::string> ids;
+  for (const v1::DeclaredDirectory& directory : declaration.directories()) {
+    const std::string& id = directory.id();
+    if (const absl::Status plain = CheckTenantName(id); !plain.ok()) {
+      return WithContext(plain, "cannot make directory " + id);
+    }
+    if (!ids.insert(id).second)
+      return Error(Reason::kInvalid, "directory %s is declared twice", id);
+    if (!directory.tenant().empty() && !names.contains(directory.tenant())) {
+      return Error(Reason::kInvalid, "directory %s is for tenant %s; declare that too", id,
+                   directory.tenant());
+    }
+    const auto open = directories_.find(id);
+    if (open != directories_.end() && !open->second.empty() && open->second != directory.tenant()) {
+      return Error(Reason::kInvalid, "directory %s belongs to tenant %s; declare a new one", id,
+                   open->second);
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Declarations::Apply(const v1::Declaration& declaration) {
+  for (const v1::DeclaredTenant& tenant : declaration.tenants()) {
+    host_.tenants.Declare(tenant.name(), [tenant](TenantPolicy& policy) { Amend(tenant, policy); });
+    tenants_.insert(tenant.name());
+  }
+  absl::Status result;
+  std::map<std::string, std::string> obsolete = directories_;
+  for (const v1::DeclaredDirectory& directory : declaration.directories()) {
+    obsolete.erase(directory.id());
+    result.Update(Open(directory));
+  }
+  for (const auto& [id, tenant] : obsolete) {
+    entrances_.Close(id);
+    directories_.erase(id);
+  }
+  return result;
+}
+
+absl::Status Declarations::Open(const v1::DeclaredDirectory& directory) {
+  if (!directories_.contains(directory.id())) RETURN_IF_ERROR(entrances_.Open(directory.id()));
+  std::string& bound = directories_[directory.id()];
+  if (bound == directory.tenant()) return absl::OkStatus();
+  RETURN_IF_ERROR(entrances_.Bind(directory.id(), directory.tenant()));
+  bound = directory.tenant();
+  return absl::OkStatus();
+}
+
+// Every call sweeps, which also catches a handshake or a commit that was under way at the last one.
+v1::DeclareResponse Declarations::Sweep(const v1::Declaration& declaration) {
+  std::set<std::string> busy;
+  for (const auto& client : host_.clients.All()) {
+    if (!tenants_.contains(client->tenant().name())) continue;
+    if (directories_.contains(client->directory())) {
+      busy.insert(client->directory());
+    } else {
+      client->Disconnect(Error(Reason::kRevoked, "this client's container has been removed"));
+    }
+  }
+
+  v1::DeclareResponse response;
+  response.mutable_directories_with_clients()->Add(busy.begin(), busy.end());
+  std::set<std::string> former = tenants_;
+  for (const v1::DeclaredTenant& tenant : declaration.tenants()) {
+    former.erase(tenant.name());
+    const std::shared_ptr<TenantState> state = host_.tenants.Find(tenant.name());
+    if (state && state->tenant->quota().used(Resource::kNames) > 0) {
+      response.add_tenants_with_names(tenant.name());
+    }
+  }
+  for (const std::string& name : former) {
+    if (host_.tenants.Withdraw(name)) tenants_.erase(name);
+  }
+  return response;
+}
+
+}  // namespace rdmareg

@@ -1,0 +1,103 @@
+#include "deploy/kubernetes/plugin/daemon_link.h"
+
+#include <algorithm>
+#include <set>
+
+#include "daemon/ctl/call.h"
+#include "daemon/support/error.h"
+#include "daemon/tenant/limits.h"
+#include "deploy/kubernetes/plugin/ledger.h"
+#include "proto/admin.pb.h"
+
+namespace rdmareg::plugin {
+namespace {
+
+ctl::Context ContextFor(const std::string& runtime_dir) {
+  return {.runtime_dir = runtime_dir, .timeout = absl::Seconds(10)};
+}
+
+// The devices of other plugins that pods outside the namespace hold, and none inside it. NVIDIA's
+// ids are UUIDs, with "::N" added when a GPU is shared, and AMD's are PCI addresses.
+DeviceIds HeldByOthers(const State& state, const std::vector<kubelet::Pod>& pods,
+                       const std::string& name_space) {
+  DeviceIds inside;
+  DeviceIds outside;
+  for (const kubelet::Pod& pod : pods) {
+    DeviceIds& held = pod.name_space == name_space ? inside : outside;
+    for (const kubelet::Container& container : pod.containers) {
+      for (const auto& [resource, ids] : container.devices) {
+        if (FindClass(state, resource) != nullptr) continue;
+        for (const std::string& id : ids) held.insert(id.substr(0, id.find("::")));
+      }
+    }
+  }
+  std::erase_if(outside, [&](const std::string& id) { return inside.contains(id); });
+  return outside;
+}
+
+v1::DeclaredTenant Describe(const TenantRecord& record, const State& state,
+                            const std::vector<kubelet::Pod>& pods) {
+  const ResourceClass& given = *FindClass(state, record.resource());
+  v1::DeclaredTenant tenant = given.terms();
+  tenant.set_name(record.name());
+  const Workload& owner = record.owner();
+  for (const auto& [key, value] : {std::pair("class", given.name()),
+                                   {"namespace", owner.namespace_()},
+                                   {"pod", owner.pod()},
+                                   {"container", owner.container()}}) {
+    if (!value.empty()) (*tenant.mutable_labels())[key] = value;
+  }
+
+  DeviceIds slots;
+  for (const Allocation& allocation : state.allocations()) {
+    if (allocation.tenant() != record.name()) continue;
+    slots.insert(allocation.slots().begin(), allocation.slots().end());
+  }
+  const uint64_t shares = std::max<uint64_t>(slots.size(), 1);
+  for (auto& [key, limit] : *tenant.mutable_limits()) {
+    limit = limit > kUnlimited / shares ? kUnlimited : limit * shares;
+  }
+
+  // A namespace's slots change with its pods, and its clients' default NIC should not.
+  if (record.scope() != NAMESPACE) {
+    std::set<std::string> nics;
+    for (const std::string& slot : slots) nics.insert(NicOf(slot));
+    tenant.mutable_preferred_devices()->Add(nics.begin(), nics.end());
+  } else if (tenant.keep_gpu_names()) {
+    const DeviceIds lost = HeldByOthers(state, pods, owner.namespace_());
+    tenant.mutable_lost_gpus()->Add(lost.begin(), lost.end());
+  }
+  return tenant;
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<Nic>> ListNics(const std::string& runtime_dir) {
+  ASSIGN_OR_RETURN(const auto listing,
+                   ctl::Call<v1::DeviceListing>(ContextFor(runtime_dir), "ListDevices",
+                                                v1::ListDevicesRequest()));
+  std::vector<Nic> nics;
+  for (const v1::Device& device : listing.devices()) {
+    nics.push_back({.name = device.name(),
+                    .healthy = device.health() == "healthy" && !device.draining(),
+                    .numa_node = device.numa_node()});
+  }
+  return nics;
+}
+
+absl::StatusOr<v1::DeclareResponse> Declare(const std::string& runtime_dir, const State& state,
+                                            const std::vector<kubelet::Pod>& pods) {
+  v1::Declaration declaration;
+  declaration.set_version(1);
+  for (const TenantRecord& record : state.tenants()) {
+    *declaration.add_tenants() = Describe(record, state, pods);
+  }
+  for (const Allocation& allocation : state.allocations()) {
+    v1::DeclaredDirectory& directory = *declaration.add_directories();
+    directory.set_id(allocation.directory());
+    directory.set_tenant(allocation.tenant());
+  }
+  return ctl::Call<v1::DeclareResponse>(ContextFor(runtime_dir), "Declare", declaration);
+}
+
+}  // namespace rdmareg::plugin

@@ -1,0 +1,45 @@
+#ifndef RDMAREG_DEPLOY_KUBERNETES_PLUGIN_DEPARTURES_H_
+#define RDMAREG_DEPLOY_KUBERNETES_PLUGIN_DEPARTURES_H_
+
+#include <map>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "deploy/kubernetes/plugin/kubelet/types.h"
+#include "deploy/kubernetes/plugin/state.pb.h"
+
+namespace rdmareg::plugin {
+
+// Decides when a pod that is missing from the kubelet's listing has gone. It may not have: a
+// restarted kubelet lists no pod until it reaches the API server, and a pod deleted by force
+// disappears before its processes have ended. Not thread-safe.
+class Departures {
+ public:
+  // `own_pod` is "NAMESPACE/NAME", or empty if the plugin does not run in one.
+  Departures(std::string own_pod, absl::Duration grace)
+      : own_pod_(std::move(own_pod)), grace_(grace) {}
+
+  // Returns the ids of the pods that have gone. `listed` are the ids of those in the listing, and
+  // `busy` the directories through which a client is connected.
+  std::vector<std::string> Judge(const State& state, const kubelet::PodListing& listing,
+                                 const std::set<std::string>& listed,
+                                 const std::set<std::string>& busy);
+
+ private:
+  struct Sighting {
+    bool by_this_kubelet = false;
+    absl::Time last;  // Or when we began to miss it.
+  };
+
+  const std::string own_pod_;
+  const absl::Duration grace_;
+  std::string kubelet_;
+  std::map<std::string, Sighting> sightings_;
+};
+
+}  // namespace rdmareg::plugin
+
+#endif  // RDMAREG_DEPLOY_KUBERNETES_PLUGIN_DEPARTURES_H_

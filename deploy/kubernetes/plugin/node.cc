@@ -1,0 +1,80 @@
+#include "deploy/kubernetes/plugin/node.h"
+
+#include <utility>
+
+#include "daemon/support/error.h"
+#include "deploy/kubernetes/plugin/daemon_link.h"
+#include "deploy/kubernetes/plugin/kubelet/client.h"
+
+namespace rdmareg::plugin {
+
+Node::Node(const Options& options, StateFile file, State state)
+    : options_(options),
+      file_(std::move(file)),
+      ledger_(std::move(state)),
+      departures_(options.own_pod, options.grace) {}
+
+void Node::SetClasses(const Classes& classes) {
+  absl::MutexLock lock(&mu_);
+  ledger_.SetClasses(classes);
+}
+
+void Node::Refresh() {
+  absl::MutexLock lock(&mu_);
+  listing_.Note(ReadPods());
+  absl::Status served = ReadNics();
+  if (served.ok()) served = Publish();
+  serving_.Note(served);
+  if (served.ok()) return;
+  for (Nic& nic : nics_) nic.healthy = false;
+}
+
+std::vector<Nic> Node::nics() const {
+  absl::MutexLock lock(&mu_);
+  return nics_;
+}
+
+absl::StatusOr<std::string> Node::Allocate(const std::string& resource, const DeviceIds& slots) {
+  if (slots.empty()) return Error(Reason::kInvalid, "the kubelet asked for no %s", resource);
+  absl::MutexLock lock(&mu_);
+  const std::string directory = ledger_.Allocate(resource, slots);
+  RETURN_IF_ERROR(file_.Save(ledger_.state()));
+  // Failing here would end the pod for good, while in Prepare it only waits for the daemon.
+  serving_.Note(Publish());
+  return options_.runtime_dir + "/tenants/" + directory;
+}
+
+absl::Status Node::Prepare(const std::string& resource, const DeviceIds& slots) {
+  absl::MutexLock lock(&mu_);
+  RETURN_IF_ERROR(ReadPods());
+  RETURN_IF_ERROR(ledger_.Start(resource, slots));
+  return Publish();
+}
+
+absl::Status Node::ReadPods() {
+  ASSIGN_OR_RETURN(kubelet::PodListing listing, kubelet::ListPods(options_.kubelet_dir));
+  const std::set<std::string> listed = ledger_.Identify(listing.pods);
+  for (const auto& pod : departures_.Judge(ledger_.state(), listing, listed, busy_directories_)) {
+    ledger_.EndPod(pod, "its pod has gone");
+  }
+  pods_ = std::move(listing.pods);
+  return absl::OkStatus();
+}
+
+absl::Status Node::ReadNics() {
+  ASSIGN_OR_RETURN(nics_, ListNics(options_.runtime_dir));
+  return absl::OkStatus();
+}
+
+// The disk comes first: a directory's tenant cannot change, so we must not forget what we declared.
+absl::Status Node::Publish() {
+  RETURN_IF_ERROR(file_.Save(ledger_.state()));
+  ASSIGN_OR_RETURN(const v1::DeclareResponse response,
+                   Declare(options_.runtime_dir, ledger_.state(), pods_));
+  const auto& busy = response.directories_with_clients();
+  busy_directories_ = {busy.begin(), busy.end()};
+  ledger_.Prune({response.tenants_with_names().begin(), response.tenants_with_names().end()});
+  return absl::OkStatus();
+}
+
+}  // namespace rdmareg::plugin
