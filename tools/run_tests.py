@@ -83,6 +83,11 @@ class Run:
         if not self.flags and self.selection("packaged"):
             self.record("package", subprocess.call(["./dev", "package"]) == 0, [])
 
+    def fetch_kubelet(self) -> None:
+        if self.slow and self.selection("kubelet"):
+            fetch = [sys.executable, "-m", "tests.deploy.kubernetes.programs"]
+            self.record("kubelet", subprocess.call(fetch) == 0, [])
+
     def pytest(self, machine: str) -> None:
         command = self.selection(machine)
         if not command:
@@ -113,6 +118,7 @@ def main() -> int:
         if run.build():
             run.bazel()
             run.package()
+            run.fetch_kubelet()
             for machine in ("host", *GUESTS):
                 run.pytest(machine)
     print("", *run.lines, summary(run.total), sep="\n")

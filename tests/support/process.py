@@ -17,7 +17,7 @@ from .waiting import DEADLINE
 _CLONE_NEWNS, _MS_REC, _MS_PRIVATE = 0x20000, 0x4000, 0x40000
 
 # Passed as text, since the other user may be unable to read the checkout.
-_PROGRAM = "\n".join(
+PROGRAM = "\n".join(
     Path(__file__).with_name(name).read_text() for name in ("memory.py", "process_main.py")
 )
 
@@ -89,7 +89,7 @@ class Process:
         self._channel = Connection(os.dup(self._socket.fileno()))
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM, str(theirs.fileno())],
+                [sys.executable, "-c", PROGRAM, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, **options)
         self.pid = self._process.pid
 
