@@ -156,12 +156,13 @@ std::shared_ptr<const Keys> Stamp(Keys keys, const Connection& connection) {
 Result<uint64_t> BytesLeft(Connection& connection) {
   const Rdmareg__V1__DescribeRequest request = RDMAREG__V1__DESCRIBE_REQUEST__INIT;
   RDMAREG_ASSIGN(const auto reply, connection.Call(kDescribe, request.base));
+  uint64_t left = UINT64_MAX;
   for (const Rdmareg__V1__Usage* usage : std::span(reply->usage, reply->n_usage)) {
-    if (std::string_view(usage->resource) == "bytes") {
-      return usage->limit - std::min(usage->used, usage->limit);
+    if (const std::string_view name = usage->resource; name == "bytes" || name == "host_bytes") {
+      left = std::min(left, usage->limit - std::min(usage->used, usage->limit));
     }
   }
-  return UINT64_MAX;
+  return left;
 }
 
 }  // namespace rdmareg::client

@@ -43,7 +43,7 @@ std::shared_ptr<const Keys> Stamp(Keys keys, const Connection& connection);
 // Allocating this much in vain costs little, so it is done without asking for BytesLeft.
 inline constexpr uint64_t kBytesWithoutAsking = 16 << 20;
 
-// How many more bytes the tenant may pin.
+// How many more bytes of host memory the tenant may pin.
 Result<uint64_t> BytesLeft(Connection& connection);
 
 }  // namespace rdmareg::client
