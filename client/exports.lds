@@ -1,4 +1,4 @@
-RDMAREG_1 {
+{
   global:
     rdmareg_*;
   local:

@@ -42,7 +42,8 @@ TEST(IndexTest, AgreesWithASearchOfEveryGrant) {
     }
     const Grant* const found = index.Find(query);
     const auto serves = [&](const Grant& grant) { return Serves(grant, query); };
-    ASSERT_TRUE(found != nullptr ? serves(*found) : std::none_of(grants.begin(), grants.end(), serves))
+    ASSERT_TRUE(found != nullptr ? serves(*found)
+                                 : std::none_of(grants.begin(), grants.end(), serves))
         << "step " << step;
     hits += found != nullptr ? 1 : 0;
   }
