@@ -41,11 +41,11 @@ Result<Lease*> Client::Allocate(uint64_t length, const Request& request) {
       RDMAREG_ASSIGN(left, BytesLeft(*current));
     }
     if (length > left) {
-      return Fail(
-          Reason::kQuota,
-          "asked for %" PRIu64 " bytes with %" PRIu64
-          " left of the tenant's limit `bytes`; release memory or ask the operator for more",
-          length, left);
+      return Fail(Reason::kQuota,
+                  "asked for %" PRIu64 " bytes with %" PRIu64
+                  " left of the tenant's `bytes` and `host_bytes` limits; release memory, or ask "
+                  "the operator to raise them",
+                  length, left);
     }
   }
   RDMAREG_ASSIGN(SharedMemory memory, SharedMemory::Allocate(length));

@@ -75,8 +75,7 @@ Grants Cache::Keep(const Lease& lease) {
   Grant& grant = *lease.grant_;
   if (grant.kept || !grant.indexed || !kept_.Admits(grant)) return ended;
   kept_.Add(grant);
-  grant.recently_used = true;
-  while (Grant* const victim = kept_.Victim()) {
+  while (Grant* const victim = kept_.Victim(grant)) {
     Unkeep(*victim, ended);
     ++evictions_;
   }

@@ -33,9 +33,10 @@ class KeepList {
 
   // The next to evict, or NULL while the bounds hold. One that was used since its last turn goes to
   // the back: close to least recently used, without a hit having to reorder anything.
-  Grant* Victim() {
+  Grant* Victim(const Grant& newcomer) {
     if (order_.size() <= max_count_ && bytes_ <= max_bytes_) return nullptr;
-    while (order_.front()->recently_used.exchange(false, std::memory_order_relaxed)) {
+    while (order_.front() == &newcomer ||
+           order_.front()->recently_used.exchange(false, std::memory_order_relaxed)) {
       order_.splice(order_.end(), order_, order_.begin());
     }
     return order_.front();
