@@ -5,11 +5,7 @@
 #include <memory>
 
 #include "client/abi/guard.h"
-
-struct rdmareg_memory_hold {
-  std::shared_ptr<const rdmareg::client::Buffer> buffer;
-  rdmareg::client::ForkStamp stamp;
-};
+#include "client/abi/memory_hold.h"
 
 namespace rdmareg::client {
 namespace {

@@ -136,6 +136,7 @@ struct Bar1Memory {
   X(HostUnregister, cuMemHostUnregister, hipHostUnregister, Code(void*)) \
   X(HostDevicePointer, cuMemHostGetDevicePointer_v2, hipHostGetDevicePointer, \
     Code(Address*, void*, unsigned)) \
+  X(Synchronize, cuCtxSynchronize, hipDeviceSynchronize, Code()) \
   X(StreamCreate, cuStreamCreate, hipStreamCreateWithFlags, Code(Handle*, unsigned)) \
   X(StreamDestroy, cuStreamDestroy_v2, hipStreamDestroy, Code(Handle)) \
   X(StreamQuery, cuStreamQuery, hipStreamQuery, Code(Handle)) \

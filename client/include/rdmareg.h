@@ -4,6 +4,7 @@
 
 #include "rdmareg/core.h"
 #include "rdmareg/gpu.h"
+#include "rdmareg/names.h"
 #include "rdmareg/transfer.h"
 
 #endif /* RDMAREG_H_ */

@@ -6,6 +6,7 @@
 #include "rdmareg/client.hpp"
 #include "rdmareg/gpu.hpp"
 #include "rdmareg/lease.hpp"
+#include "rdmareg/names.hpp"
 #include "rdmareg/peer.hpp"
 #include "rdmareg/result.hpp"
 #include "rdmareg/transfer.hpp"

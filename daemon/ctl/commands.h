@@ -8,6 +8,7 @@ namespace rdmareg::ctl {
 
 void AddStatus(Command root);    // status, devices
 void AddListings(Command root);  // tenants, clients, regions, endpoints
+void AddNames(Command root);     // names, remove
 void AddTop(Command root);
 void AddDoctor(Command root);
 void AddTopo(Command root);

@@ -6,6 +6,7 @@ namespace {
 void AddAll(Command root) {
   AddStatus(root);
   AddListings(root);
+  AddNames(root);
   AddTop(root);
   AddActions(root);
   AddDoctor(root);

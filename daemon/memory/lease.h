@@ -36,6 +36,8 @@ struct LeaseOwner {
   std::weak_ptr<LeaseHolder> holder;
   uint64_t client = 0;  // 0 if no client holds it.
   std::string label;
+  // Let go of when the lease is dropped, after its regions, on a thread that may block.
+  std::shared_ptr<void> companion{};
 };
 
 struct LeaseTerms {
@@ -117,6 +119,7 @@ class Lease : public std::enable_shared_from_this<Lease> {
   const Charge charge_;
   const Regions regions_;
   const LeaseTerms terms_;
+  std::shared_ptr<void> companion_;
   const LeaseOwner owner_;
   std::atomic<uint64_t> state_ = 0;
 };

@@ -92,6 +92,7 @@ void Client::Teardown() {
   absl::call_once(torn_down_, [this] {
     const std::vector<std::shared_ptr<Lease>> leases = leases_.Close();
     for (const auto& lease : leases) lease->MarkRevoked();
+    state().names->EndWaits(id_);
     endpoints_.CloseAll();
     // A region that will not go is logged, and stays visible.
     for (const auto& lease : leases) lease->Drop().IgnoreError();

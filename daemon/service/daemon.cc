@@ -17,6 +17,8 @@
 #include "daemon/service/endpoints_service.h"
 #include "daemon/service/entrances.h"
 #include "daemon/service/host.h"
+#include "daemon/service/names/restore.h"
+#include "daemon/service/names/service.h"
 #include "daemon/service/registry_service.h"
 #include "daemon/service/rpc_server.h"
 #include "daemon/service/runtime_dir.h"
@@ -83,13 +85,15 @@ class Daemon {
     const uint64_t epoch = SecureRandom() | 1;  // Never 0, which a peer may take for "unset".
     ASSIGN_OR_RETURN(loop_, EventLoop::Create());
     ASSIGN_OR_RETURN(liveness_, Liveness::Create(epoch));
-    host_.reset(
-        new Host{epoch, absl::Now(), *loop_, *liveness_, *devices_, Tenants(config.policy)});
+    keeper_ = std::make_unique<ServiceKeeper>(*loop_);
+    host_.reset(new Host{epoch, absl::Now(), *loop_, *liveness_, *devices_,
+                         Tenants(config.policy, *keeper_)});
     devices_->Start([this](const DeviceEvent& event) { HandleDeviceEvent(*host_, event); });
 
     Router router;
     AddRegistryService(*host_, router);
     AddEndpointsService(router);
+    AddNamesService(router);
     ASSIGN_OR_RETURN(rpc_, RpcServer::Start(*host_, std::move(router)));
 
     entrances_ = std::make_unique<Entrances>(*host_, *rpc_, options_.runtime_dir);
@@ -102,6 +106,7 @@ class Daemon {
                                                    [this] { return entrances_->FollowPolicy(); });
     RETURN_IF_ERROR(configurator_->Start(config));
     ASSIGN_OR_RETURN(admin_, AdminServer::Start(*host_, *configurator_, *declarations_));
+    RestoreNames(*host_, *keeper_, std::move(inherited.stored));
     // Last, so that whoever can reach it can reach the other sockets too.
     ASSIGN_OR_RETURN(admin_listener_, Listener::Open(*loop_, options_.runtime_dir + "/admin.sock",
                                                      SOCK_STREAM, 0600, inherited.listeners));
@@ -142,6 +147,7 @@ class Daemon {
     for (const auto& client : host_->clients.All()) {
       client->Disconnect(Error(Reason::kUnavailable, "the daemon has shut down; connect again"));
     }
+    CloseNames(*host_);
     AwaitWorkers();
     rpc_.reset();
     AwaitWorkers();  // For the clients that the last calls held.
@@ -161,6 +167,7 @@ class Daemon {
   std::unique_ptr<DeviceSet> devices_;
   std::unique_ptr<EventLoop> loop_;
   std::unique_ptr<Liveness> liveness_;
+  std::unique_ptr<ServiceKeeper> keeper_;
   std::unique_ptr<Host> host_;
   std::unique_ptr<RpcServer> rpc_;
   std::unique_ptr<Entrances> entrances_;

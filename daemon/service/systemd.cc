@@ -5,6 +5,8 @@
 
 #include <cstdlib>
 
+#include "daemon/support/error.h"
+
 namespace rdmareg {
 
 Inherited Inherited::Take() {
@@ -25,6 +27,20 @@ Inherited Inherited::Take() {
 }
 
 void NotifyManager(const std::string& state) { sd_notify(0, state.c_str()); }
+
+bool HasManager() { return std::getenv("NOTIFY_SOCKET") != nullptr; }
+
+absl::Status StoreWithManager(const std::string& label, int fd) {
+  // Without FDPOLL=0 the manager would drop a device that polls as hung up.
+  const std::string state = "FDSTORE=1\nFDPOLL=0\nFDNAME=" + label;
+  const int sent = sd_pid_notify_with_fds(0, 0, state.c_str(), &fd, 1);
+  return sent > 0 ? absl::OkStatus()
+                  : SystemError(Reason::kUnavailable, -sent, "cannot reach the service manager");
+}
+
+void RemoveFromManager(const std::string& label) {
+  NotifyManager("FDSTOREREMOVE=1\nFDNAME=" + label);
+}
 
 void FeedWatchdog(EventLoop& loop) {
   uint64_t microseconds = 0;

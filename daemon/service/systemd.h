@@ -26,6 +26,12 @@ struct Inherited {
 
 void NotifyManager(const std::string& state);
 
+// The descriptor store, which the next daemon inherits. These may block. The manager answers
+// neither, and drops what does not fit.
+bool HasManager();
+absl::Status StoreWithManager(const std::string& label, int fd);
+void RemoveFromManager(const std::string& label);
+
 // Feeds the watchdog from the loop, so that a stalled loop gets the daemon restarted.
 void FeedWatchdog(EventLoop& loop);
 

@@ -12,7 +12,8 @@ bool HoldsNothing(const std::shared_ptr<TenantState>& state) {
 
 }  // namespace
 
-Tenants::Tenants(Policy policy) : host_budget_(std::make_shared<Quota>("the host", policy.host)) {
+Tenants::Tenants(Policy policy, NameKeeper& keeper)
+    : keeper_(keeper), host_budget_(std::make_shared<Quota>("the host", policy.host)) {
   SetPolicy(std::move(policy));
 }
 
@@ -85,8 +86,8 @@ TenantPolicy Tenants::PolicyFor(const std::string& name) const {
 }
 
 void Tenants::Add(const std::string& name) {
-  tenants_[name] =
-      std::make_shared<TenantState>(std::make_shared<Tenant>(name, PolicyFor(name), host_budget_));
+  tenants_[name] = std::make_shared<TenantState>(
+      std::make_shared<Tenant>(name, PolicyFor(name), host_budget_), keeper_);
 }
 
 // All that a tenant holds is charged to it, so it cannot shed a debt by leaving and coming back.

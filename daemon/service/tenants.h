@@ -10,6 +10,7 @@
 
 #include "absl/synchronization/mutex.h"
 #include "daemon/memory/domains.h"
+#include "daemon/memory/names.h"
 #include "daemon/memory/region_cache.h"
 #include "daemon/tenant/policy.h"
 #include "daemon/tenant/tenant.h"
@@ -18,19 +19,22 @@ namespace rdmareg {
 
 // A tenant, and what each layer keeps for it. Destruction never blocks.
 struct TenantState {
-  explicit TenantState(std::shared_ptr<Tenant> owner)
-      : tenant(std::move(owner)), regions(std::make_shared<RegionCache>(tenant)) {}
+  TenantState(std::shared_ptr<Tenant> owner, NameKeeper& keeper)
+      : tenant(std::move(owner)),
+        regions(std::make_shared<RegionCache>(tenant)),
+        names(std::make_shared<NameTable>(regions, keeper)) {}
 
   const std::shared_ptr<Tenant> tenant;
   TenantDomains domains;
   const std::shared_ptr<RegionCache> regions;
+  const std::shared_ptr<NameTable> names;
 };
 
 // Every tenant, and the policy in force. One that the policy does not name comes into being on
 // first use, and may be forgotten once it holds nothing. Thread-safe; no method blocks.
 class Tenants {
  public:
-  explicit Tenants(Policy policy);
+  Tenants(Policy policy, NameKeeper& keeper);
 
   std::shared_ptr<TenantState> FindOrAdd(const std::string& name) ABSL_LOCKS_EXCLUDED(mu_);
   // Null if there is none.
@@ -56,6 +60,7 @@ class Tenants {
   void Add(const std::string& name) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void ForgetIdle() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
+  NameKeeper& keeper_;
   const std::shared_ptr<Quota> host_budget_;
   mutable absl::Mutex mu_;
   std::shared_ptr<const Policy> policy_ ABSL_GUARDED_BY(mu_);

@@ -18,6 +18,7 @@ namespace {
 constexpr absl::Duration kIdleLife = absl::Seconds(1);
 
 std::atomic<int64_t> unfinished_tasks = 0;
+thread_local const void* own_pool = nullptr;
 
 }  // namespace
 
@@ -56,6 +57,7 @@ class Workers::Pool : public std::enable_shared_from_this<Pool> {
 
   void Run() {
     pthread_setname_np(pthread_self(), "worker");
+    own_pool = this;
     while (Task task = Next()) {
       task();
       task = nullptr;
@@ -97,6 +99,8 @@ void Workers::Post(Task task) {
   // The task may destroy this object before the call returns.
   std::shared_ptr(pool_)->Post(std::move(task));
 }
+
+bool Workers::AreCalling() const { return own_pool == pool_.get(); }
 
 bool Workers::AwaitAllIdle(absl::Time deadline) {
   while (unfinished_tasks > 0 && absl::Now() < deadline) absl::SleepFor(absl::Milliseconds(1));

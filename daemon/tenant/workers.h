@@ -24,6 +24,9 @@ class Workers {
   // each task holds a charge.
   void Post(Task task);
 
+  // Whether the calling thread is one of these.
+  bool AreCalling() const;
+
   // For shutdown: returns whether every task of every tenant has ended by the deadline.
   static bool AwaitAllIdle(absl::Time deadline);
 

@@ -13,11 +13,15 @@ from ._endpoint import Endpoint, EndpointInfo
 from ._errors import Error
 from ._layout import Layout
 from ._lease import Lease, Segment, release
+from ._manifest import Manifest, ManifestPart
+from ._model import Model
+from ._named import NamedLease, NameInfo, NamePart
 from ._native import version as _version
 from ._operations import Operation, Pages
 from ._peers import Address, Remote
 from ._queue import Completion, Queue
 from ._register import FdRange
+from ._tensors import GpuArray
 
 __version__ = _version()
 
@@ -32,9 +36,16 @@ __all__ = [
     "Error",
     "Event",
     "FdRange",
+    "GpuArray",
     "Host",
     "Layout",
     "Lease",
+    "Manifest",
+    "ManifestPart",
+    "Model",
+    "NameInfo",
+    "NamePart",
+    "NamedLease",
     "Operation",
     "Pages",
     "Port",

@@ -12,6 +12,7 @@ from typing import Any, Callable, TypeVar, overload
 from . import _describe, _direct, _endpoint, _queue, _register
 from ._errors import Error
 from ._lease import Lease
+from ._names import NameMethods
 from ._native import Sized, checked, declare, decode, encode
 from ._options import connect_options, register_options
 
@@ -95,7 +96,7 @@ def _close_all() -> None:
         client.close()
 
 
-class Client:
+class Client(NameMethods):
     """A connection to the daemon, from `connect`. Thread-safe; all that it holds ends with it."""
 
     def __init__(self, handle: int, timeout: float | None = None) -> None:

@@ -58,6 +58,9 @@ class Memory:
         span = range(self.length)[part]
         return Memory(self.pointer + span.start, len(span), self)
 
+    def __setitem__(self, part: slice, source: Any) -> None:
+        copy(self[part], source)
+
     def __reduce__(self) -> Any:
         raise TypeError("GPU memory cannot be pickled; share it under a name")
 

@@ -15,6 +15,7 @@
 #include "daemon/service/admin/configurator.h"
 #include "daemon/service/admin/declarations.h"
 #include "daemon/service/admin/inventory.h"
+#include "daemon/service/admin/names.h"
 #include "daemon/support/error.h"
 #include "proto/admin.grpc.pb.h"
 #include "proto/frames.h"
@@ -123,6 +124,19 @@ class AdminService final : public v1::Admin::Service {
                              grpc::ServerWriter<v1::EndpointListing>* writer) override {
     return Stream(host_, *filter, *writer, rdmareg::ListEndpoints,
                   &v1::EndpointListing::add_endpoints);
+  }
+
+  grpc::Status ListNames(ServerContext*, const v1::Filter* filter,
+                         grpc::ServerWriter<v1::NameListing>* writer) override {
+    return Stream(host_, *filter, *writer, rdmareg::ListNames, &v1::NameListing::add_names);
+  }
+
+  grpc::Status Remove(ServerContext* context, const v1::RemoveRequest* request,
+                      v1::RemoveResponse* response) override {
+    auto result = Await<v1::RemoveResponse>(
+        *context, "a call into the NIC's driver has not returned; the removal goes on",
+        [&host = host_, request = *request] { return RemoveName(host, request); });
+    return Answer(*context, std::move(result), *response);
   }
 
   grpc::Status Revoke(ServerContext* context, const v1::RevokeRequest* request,

@@ -186,6 +186,13 @@ Code StreamDestroy(Handle stream) {
   return Enter(__func__, [](Machine&) { return kSuccess; });
 }
 
+Code Synchronize() {
+  return InContext(__func__, [&](Machine& m) {
+    Stream& stream = m.StreamOf(nullptr);
+    return stream.RunUntil(stream.queued()) ? kSuccess : kNotReady;
+  });
+}
+
 Code StreamQuery(Handle handle) {
   return InContext(__func__, [&](Machine& m) {
     Stream& stream = m.StreamOf(handle);

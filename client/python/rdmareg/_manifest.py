@@ -1,0 +1,242 @@
+"""Describing a name to another host, and reading it from there."""
+
+from __future__ import annotations
+
+import base64
+import ctypes
+import json
+import re
+import struct
+import sys
+import time
+import zlib
+from ctypes import POINTER, c_char_p, c_uint64, c_void_p
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Union
+
+from . import _model, _named
+from ._errors import Error
+from ._lease import release
+from ._named import Gpu, NamedLease
+from ._native import checked, declare, encode, unsigned
+from ._peers import Remote, _remote_serialize, _serialize, as_bytes
+
+if TYPE_CHECKING:
+    from ._client import Client
+    from ._endpoint import Endpoint
+
+# Called with the bytes that have arrived and their total. True prints them; None does if standard
+# error is a terminal.
+Progress = Union[Callable[[int, int], object], bool, None]
+
+_FORMAT = 1
+_HEADER = re.compile(rb"rdmareg-manifest (\d{1,9}) (.*)", re.DOTALL)
+_STAMP = struct.Struct("<QQ")
+
+
+class _Keys(ctypes.Structure):
+    _fields_ = [
+        ("info", POINTER(_named.NativeInfo)),
+        ("epoch", c_uint64),
+        ("parts", POINTER(c_void_p)),
+        ("stamp", c_void_p),
+    ]
+
+
+_export = checked("name_export", c_void_p, c_char_p, c_char_p, POINTER(POINTER(_Keys)))
+_free_keys = declare("name_keys_free", None, POINTER(_Keys))
+
+
+class ManifestPart(NamedTuple):
+    remote: Remote
+    gpu: str | None  # Its UUID, on the source's host.
+
+
+def _text(data: Any) -> str:
+    return base64.b64encode(bytes(data)).decode()
+
+
+def _data(text: str) -> bytes:
+    return base64.b64decode(text, validate=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Manifest:
+    """One version of a name, as another host needs it. `bytes()` gives its serial form, in ASCII.
+
+    It holds keys: whoever has it, and a connection to that tenant, can use the memory.
+    """
+
+    name: str
+    version: int
+    epoch: int
+    metadata: bytes = field(repr=False)
+    parts: tuple[ManifestPart, ...]
+    stamp: Remote = field(repr=False)  # Shows the epoch and version for as long as both hold.
+
+    @property
+    def length(self) -> int:
+        return sum(part.remote.length for part in self.parts)
+
+    def __bytes__(self) -> bytes:
+        fields = {
+            "name": self.name,
+            "version": self.version,
+            "epoch": f"{self.epoch:x}",
+            "metadata": _text(self.metadata),
+            "parts": [{"remote": _text(part.remote), "gpu": part.gpu} for part in self.parts],
+            "stamp": _text(self.stamp),
+        }
+        body = json.dumps(fields).encode()
+        return b"rdmareg-manifest %d %08x %s" % (_FORMAT, zlib.crc32(body), body)
+
+    @classmethod
+    def parse(cls, data: bytes) -> Manifest:
+        header = _HEADER.fullmatch(as_bytes(data, "a manifest").strip())
+        if header and int(header[1]) > _FORMAT:
+            raise Error("version", f"the manifest has format {int(header[1])}; upgrade rdmareg")
+        try:
+            if not header or int(header[1]) != _FORMAT:
+                raise ValueError("it does not start as one does")
+            checksum, _, body = header[2].partition(b" ")
+            if checksum != b"%08x" % zlib.crc32(body):
+                raise ValueError("its checksum is wrong")
+            return cls._of(json.loads(body))
+        except (Error, LookupError, RecursionError, TypeError, ValueError) as error:
+            if isinstance(error, Error) and error.reason == "version":
+                raise
+            raise Error("invalid", f"the manifest is damaged ({error}); fetch it again") from None
+
+    @classmethod
+    def _of(cls, fields: Any) -> Manifest:
+        manifest = cls(
+            name=str(fields["name"]),
+            version=unsigned(fields["version"], "the version"),
+            epoch=unsigned(int(fields["epoch"], 16), "the epoch"),
+            metadata=_data(fields["metadata"]),
+            parts=tuple(
+                ManifestPart(Remote.parse(_data(part["remote"])), part["gpu"] and str(part["gpu"]))
+                for part in fields["parts"]
+            ),
+            stamp=Remote.parse(_data(fields["stamp"])),
+        )
+        if not manifest.parts or manifest.stamp.length < _STAMP.size:
+            raise ValueError("it lacks its parts or its stamp")
+        return manifest
+
+
+def export(client: Client, name: str, device: str | None) -> Manifest:
+    def copy(remote: int) -> Remote:
+        return Remote.parse(_serialize(_remote_serialize, remote))
+
+    found = POINTER(_Keys)()
+    _export(client._handle, _named.encode_name(name), encode(device, "the device's name"), found)
+    try:
+        keys = found.contents
+        info = keys.info.contents.unpack()
+        parts = (ManifestPart(copy(keys.parts[i]), part.gpu) for i, part in enumerate(info.parts))
+        return Manifest(
+            info.name, info.version, keys.epoch, info.metadata, tuple(parts), copy(keys.stamp)
+        )
+    finally:
+        _free_keys(found)
+
+
+def _meter(name: str) -> Callable[[int, int], None]:
+    start = time.monotonic()
+    shown = -1
+
+    def show(done: int, total: int) -> None:
+        nonlocal shown
+        if (percent := 100 * done // total) == shown:
+            return
+        shown = percent
+        rate = done / max(time.monotonic() - start, 1e-9) / 2**20
+        line = f"pulling {name}: {percent:3}% of {total / 2**20:,.1f} MiB, {rate:,.0f} MiB/s"
+        print(f"\r{line}  ", end="\n" if done == total else "", file=sys.stderr, flush=True)
+
+    return show
+
+
+class Pull:
+    """Reads what a manifest describes, through an endpoint that is connected to its host."""
+
+    def __init__(
+        self, client: Client, manifest: Manifest, endpoint: Endpoint, timeout: float | None
+    ) -> None:
+        self._client = client
+        self._manifest = manifest
+        self._endpoint = endpoint
+        self._timeout = timeout
+
+    def run(
+        self, name: str, access: str, to: Gpu, progress: Progress, chunk: int, **options: Any
+    ) -> NamedLease:
+        if chunk < 1:
+            raise Error("invalid", f"chunk_bytes is {chunk}; it must be at least 1")
+        if progress is True or (progress is None and sys.stderr and sys.stderr.isatty()):
+            progress = _meter(name)
+        manifest = self._manifest
+        self._check_stamp()
+        options = {"devices": self._endpoint.device, "metadata": manifest.metadata, **options}
+        leases = _model.allocate(self._client, name, self._placement(to), access, **options)
+        try:
+            done = 0
+            for lease, part in zip(leases, manifest.parts):
+                for offset in range(0, lease.length, chunk):
+                    length = min(chunk, lease.length - offset)
+                    self._read((lease, offset, length), part.remote, offset)
+                    done += length
+                    if callable(progress):
+                        progress(done, manifest.length)
+            self._check_stamp()
+            leases[0].commit()
+        except BaseException:
+            self._discard(leases)
+            raise
+        release(leases[1:])
+        return leases[0]
+
+    def _placement(self, to: Gpu) -> list[tuple[Gpu, int]]:
+        """By default the source's first GPU becomes our GPU 0, its second our GPU 1, and so on."""
+        parts = self._manifest.parts
+        gpus = list(dict.fromkeys(part.gpu for part in parts if part.gpu))
+        places = [_model.place_of(to, gpus.index(p.gpu) if p.gpu else None) for p in parts]
+        if self._peek(parts[-1].remote, len(_model.INDEX_FAMILY)) == _model.INDEX_FAMILY:
+            places[-1] = None
+        return [(place, part.remote.length) for place, part in zip(places, parts)]
+
+    def _check_stamp(self) -> None:
+        manifest = self._manifest
+        if _STAMP.unpack(self._peek(manifest.stamp, _STAMP.size)) != (
+            manifest.epoch,
+            manifest.version,
+        ):
+            raise self._stale("it has been replaced or removed")
+
+    def _peek(self, remote: Remote, length: int) -> bytes:
+        scratch = self._client.allocate(min(length, remote.length), devices=self._endpoint.device)
+        self._read(scratch, remote, 0)
+        return bytes(scratch.memory)
+
+    def _read(self, local: Any, remote: Remote, offset: int) -> None:
+        try:
+            self._endpoint.read(local, remote, offset, timeout=self._timeout).wait(self._timeout)
+        except Error as error:
+            if error.reason == "remote_access":
+                raise self._stale("it refuses the keys, so the endpoints must connect again")
+            raise Error(error.reason, f"the pull has committed nothing: {error.message}") from None
+
+    def _discard(self, leases: list[NamedLease]) -> None:
+        """Frees the name at once, for another try."""
+        try:
+            release(leases)
+        except Error as error:
+            if error.reason == "busy":  # A read has not ended, and only a reset takes it back.
+                self._endpoint.reset()
+                release(leases)
+
+    def _stale(self, why: str) -> Error:
+        name = self._manifest.name
+        return Error("stale", f"the source has lost this version of {name!r}: {why}; ask it for a "
+                     "new manifest")

@@ -1,0 +1,222 @@
+"""A state dict under a name: a buffer for each place that its tensors are in, then an index.
+
+The index is INDEX_MAGIC and JSON; docs/names.md has its fields.
+"""
+
+from __future__ import annotations
+
+import collections
+import ctypes
+import json
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from . import _gpu_memory, _named, _order, _tensors
+from ._errors import Error
+from ._layout import Layout
+from ._lease import release
+from ._named import Gpu, NamedLease
+
+if TYPE_CHECKING:
+    from ._client import Client
+
+INDEX_MAGIC = b"rdmareg-model-1\n"
+INDEX_FAMILY = b"rdmareg-model-"
+_ALIGNMENT = 256  # As GPU allocators give, and kernels may assume.
+
+
+class Model(collections.OrderedDict[str, Any]):
+    """A state dict whose tensors lie in a named buffer. Each of them keeps that held."""
+
+    _metadata: Any
+
+    def __init__(self, *items: Any) -> None:
+        super().__init__(*items)
+        self.leases: list[NamedLease] = []
+
+    def __reduce__(self) -> Any:
+        state = {"_metadata": self._metadata} if hasattr(self, "_metadata") else None
+        return collections.OrderedDict, (), state, None, iter(self.items())
+
+    def __enter__(self) -> Model:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+    @property
+    def info(self) -> _named.NameInfo:
+        return self.leases[-1].info
+
+    def release(self) -> None:
+        """Gives up the name and the keys. Tensors that are still referred to stay usable."""
+        self.clear()
+        release(self.leases)
+
+
+@dataclass
+class _Run:
+    """Bytes to copy: those of tensors that overlap, as tied weights do."""
+
+    gpu: int | None
+    start: int
+    end: int
+    sources: dict[str, _tensors.Source] = field(default_factory=dict)
+
+
+def place_of(to: Gpu, own: Gpu) -> Gpu:
+    return own if to is None else None if to == "host" else to
+
+
+def _sources(state_dict: Mapping[str, Any]) -> dict[str, _tensors.Source]:
+    if not isinstance(state_dict, Mapping) or not all(isinstance(key, str) for key in state_dict):
+        raise Error("invalid", "a state dict maps strings to tensors; for a module, pass its own")
+    sources = {}
+    copies: dict[Any, _tensors.Source] = {}
+    for key, value in state_dict.items():
+        try:
+            source = _tensors.take_apart(value)
+        except Error as error:
+            raise Error(error.reason, f"cannot publish {key!r}: {error.message}") from None
+        if source.span.length and not source.span.layout.dense:
+            view = (source.span.pointer, source.span.layout, *source[1:])
+            source = copies[view] = copies.get(view) or _tensors.without_gaps(value, source)
+        sources[key] = source
+    return sources
+
+
+def _runs(sources: dict[str, _tensors.Source]) -> list[_Run]:
+    """In the order of the GPUs, with the host last."""
+    runs: list[_Run] = []
+
+    def order(key: str) -> tuple[bool, int, int]:
+        return sources[key].gpu is None, sources[key].gpu or 0, sources[key].span.pointer
+
+    for key in sorted(sources, key=order):
+        source = sources[key]
+        start = source.span.pointer
+        if not runs or runs[-1].gpu != source.gpu or start >= runs[-1].end:
+            runs.append(_Run(source.gpu, start, start))
+        runs[-1].end = max(runs[-1].end, start + source.span.length)
+        runs[-1].sources[key] = source
+    return runs
+
+
+def _await_writers(sources: dict[str, _tensors.Source]) -> None:
+    streams = {}
+    for source in sources.values():
+        span = source.span
+        if span.length and span.current_stream and (stream := span.current_stream()):
+            streams[source.gpu, stream] = span
+    for (_, stream), span in streams.items():
+        _order.wait_for(span, stream)
+
+
+def publish(
+    client: Client, name: str, state_dict: Mapping[str, Any], access: str, to: Gpu, **options: Any
+) -> Model:
+    sources = _sources(state_dict)
+    sizes: dict[Gpu, int] = {}
+    blocks, copies, tensors = [], [], {}
+    for run in _runs(sources):
+        place = place_of(to, run.gpu)
+        at = sizes.setdefault(place, 0)
+        part = list(sizes).index(place)
+        # Where tensors of different types overlap, each must stay aligned to its own.
+        itemsize = max(source.span.layout.itemsize for source in run.sources.values())
+        skew = run.start % min(itemsize & -itemsize, _ALIGNMENT)
+        size = -(-max(skew + run.end - run.start, 1) // _ALIGNMENT) * _ALIGNMENT
+        for key, (span, framework, dtype, _) in run.sources.items():
+            first = skew + span.pointer - run.start + span.layout.offset if span.length else 0
+            tensors[key] = {"block": len(blocks), "offset": first, "framework": framework}
+            tensors[key].update(dtype=dtype, **span.layout._asdict())
+        blocks.append({"part": part, "offset": at, "length": size})
+        copies.append((run, part, at + skew))
+        sizes[place] += size
+
+    index = {
+        "byte_order": sys.byteorder,
+        "blocks": blocks,
+        "tensors": {key: tensors[key] for key in sources},
+        "modules": getattr(state_dict, "_metadata", None),
+    }
+    text = INDEX_MAGIC + json.dumps(index, separators=(",", ":"), default=lambda _: None).encode()
+    leases = allocate(client, name, [*sizes.items(), (None, len(text))], access, **options)
+    try:
+        leases[-1].memory[:] = text
+        _await_writers(sources)
+        for run, part, offset in copies:
+            target = (leases[part].pointer or 0) + offset
+            if run.gpu is None and leases[part].gpu is None:
+                ctypes.memmove(target, run.start, run.end - run.start)
+            elif run.end > run.start:
+                _gpu_memory._copy(target, run.start, run.end - run.start, None)
+        model = _assemble(leases, None)
+        leases[0].commit()
+        return model
+    except BaseException:
+        release(leases)
+        raise
+
+
+def allocate(
+    client: Client, name: str, parts: list[tuple[Gpu, int]], access: str, **options: Any
+) -> list[NamedLease]:
+    """A draft with all of these parts, or nothing."""
+    place, size = parts[0]
+    leases = [_named.create(client, name, size, _named.name_options(access, gpu=place, **options))]
+    try:
+        for place, size in parts[1:]:
+            leases.append(leases[0].add_part(size, place))
+        return leases
+    except BaseException:
+        release(leases)
+        raise
+
+
+def attach(client: Client, name: str, wait: float, writable: bool, framework: str | None) -> Model:
+    if framework not in (None, *_tensors.FRAMEWORKS):
+        raise Error("invalid", f"the framework is {framework!r}; use 'torch' or 'numpy'")
+    first = _named.open_part(client, name, wait=wait, writable=writable)
+    leases = [first]
+    try:
+        for part in range(1, len(first.info.parts)):
+            leases.append(
+                _named.open_part(client, name, writable=writable, version=first.version, part=part)
+            )
+        return _assemble(leases, framework)
+    except BaseException:
+        release(leases)
+        raise
+
+
+def _assemble(leases: list[NamedLease], framework: str | None) -> Model:
+    name = leases[0].name
+    text = leases[-1].memory if leases[-1].gpu is None else b""
+    if text[: len(INDEX_FAMILY)] != INDEX_FAMILY:
+        raise Error("mismatch", f"{name} is a plain buffer, not a published state dict; open it")
+    if text[: len(INDEX_MAGIC)] != INDEX_MAGIC:
+        raise Error("version", f"{name} was published by a newer rdmareg; upgrade this one")
+    model = Model()
+    model.leases = leases
+    try:
+        index = json.loads(bytes(text[len(INDEX_MAGIC) :]))
+        if index["byte_order"] != sys.byteorder:
+            raise Error("unsupported", f"{name} is from a host of the other byte order")
+        memories = [lease.memory for lease in leases]
+        blocks = [
+            _tensors.Block(memories[at["part"]][at["offset"] :][: at["length"]], leases)
+            for at in index["blocks"]
+        ]
+        for key, about in index["tensors"].items():
+            layout = Layout.of(about["shape"], about["strides"], about["itemsize"])
+            model[key] = blocks[about["block"]].tensor(
+                framework or about["framework"], about["dtype"], about["offset"], layout
+            )
+        if index["modules"] is not None:
+            model._metadata = index["modules"]  # load_state_dict reads the modules' versions here.
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise Error("invalid", f"the index of {name} is damaged ({error}); publish it again")
+    return model

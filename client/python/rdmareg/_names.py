@@ -1,0 +1,148 @@
+"""The methods of Client that concern named buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from ctypes import POINTER, c_char_p, c_uint64, c_void_p
+from typing import TYPE_CHECKING, Any, cast
+
+from . import _manifest, _model, _named
+from ._endpoint import Endpoint
+from ._manifest import Manifest, Progress
+from ._model import Model
+from ._named import Gpu, NamedLease, NameInfo, encode_name
+from ._native import checked, unsigned
+from ._operations import expect
+
+if TYPE_CHECKING:
+    from ._client import Client
+
+_remove = checked("name_remove", c_void_p, c_char_p)
+_keep_endpoint = checked("name_keep_endpoint", c_void_p, c_char_p)
+_drop_endpoint = checked("name_drop_endpoint", c_void_p, c_char_p, c_uint64)
+_resume_endpoint = checked("name_resume_endpoint", c_void_p, c_char_p, c_uint64, POINTER(c_void_p))
+
+
+class NameMethods:
+    """A GPU is given by its number in this process, or by its UUID."""
+
+    @property
+    def _self(self) -> Client:
+        return cast("Client", self)
+
+    def create(self, name: str, size: int, access: str = "", **options: Any) -> NamedLease:
+        """Allocates a buffer that outlives this process: fill its `memory`, then `commit`.
+
+        gpu: the GPU to put it on. By default, host memory.
+        ttl: the seconds that it outlives its last lease. By default 3,600; policy caps it.
+        metadata: up to 4,096 bytes that every opener sees.
+        replace: if the name is taken, the commit replaces its version.
+        devices, relaxed: as for `register`.
+        """
+        return _named.create(self._self, name, size, _named.name_options(access, **options))
+
+    def open(
+        self,
+        name: str,
+        wait: float = 0,
+        *,
+        writable: bool = False,
+        gpu: Gpu = None,
+        version: int | None = None,
+        part: int = 0,
+    ) -> NamedLease:
+        """Maps a committed buffer, with the keys that its creator had.
+
+        wait: the seconds to wait for the commit.
+        gpu: another GPU than its own that is to reach it.
+        version, part: for a name of several parts, open the rest with the version of the first.
+        """
+        return _named.open_part(
+            self._self, name, wait=wait, writable=writable, gpu=gpu, version=version, part=part
+        )
+
+    def share(self, name: str, memory: object, access: str = "", **options: Any) -> NamedLease:
+        """Lets other processes `open` a GPU tensor where it is, for as long as the lease lasts."""
+        return _named.share(self._self, name, memory, _named.name_options(access, **options))
+
+    def names(self, prefix: str = "") -> list[NameInfo]:
+        """The tenant's committed names, in order."""
+        return _named.list_names(self._self, prefix)
+
+    def remove(self, name: str) -> None:
+        """Those who hold the buffer keep it until they let go."""
+        _remove(self._self._handle, encode_name(name))
+
+    def publish(
+        self,
+        name: str,
+        state_dict: Mapping[str, Any],
+        access: str = "r",
+        *,
+        to: Gpu = None,
+        **options: Any,
+    ) -> Model:
+        """Copies tensors or arrays into a name, commits it, and returns them as they lie there.
+
+        to: a GPU or "host" to put them all in. By default, each stays where it is.
+        The other options are those of `create`.
+        """
+        return _model.publish(self._self, name, state_dict, access, to, **options)
+
+    def attach(
+        self, name: str, wait: float = 0, *, writable: bool = False, framework: str | None = None
+    ) -> Model:
+        """A published state dict, with no copy: for `load_state_dict(..., assign=True)`.
+
+        framework: "torch" or "numpy". By default, the one that each tensor came from.
+        """
+        return _model.attach(self._self, name, wait, writable, framework)
+
+    def manifest(self, name: str, device: str | None = None) -> Manifest:
+        """Describes the name's present version for another host's `pull`."""
+        return _manifest.export(self._self, name, device)
+
+    def pull(
+        self,
+        manifest: Manifest | bytes,
+        endpoint: Endpoint,
+        name: str | None = None,
+        access: str = "r",
+        *,
+        to: Gpu = None,
+        progress: Progress = None,
+        chunk_bytes: int = 64 << 20,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> NamedLease:
+        """Reads another host's name into one of ours, and returns a lease on its first part.
+
+        It commits only if every byte arrived and the source's version held throughout.
+
+        name: by default, the source's.
+        to: as for `publish`.
+        progress: a function of the bytes done and the total, or whether to print them. By default
+            they are printed if standard error is a terminal.
+        timeout: the seconds for each read of `chunk_bytes`.
+        The other options are those of `create`.
+        """
+        if not isinstance(manifest, Manifest):
+            manifest = Manifest.parse(manifest)
+        pull = _manifest.Pull(self._self, manifest, expect(endpoint, Endpoint), timeout)
+        name = manifest.name if name is None else name
+        return pull.run(name, access, to, progress, chunk_bytes, **options)
+
+    def keep_endpoint(self, name: str, endpoint: Endpoint) -> None:
+        """The endpoint goes on serving its peer for as long as the name lasts."""
+        _keep_endpoint(expect(endpoint, Endpoint)._handle, encode_name(name))
+
+    def drop_endpoint(self, name: str, id: int) -> None:
+        """Undoes `keep_endpoint`. The endpoint ends, unless a client has it."""
+        _drop_endpoint(self._self._handle, encode_name(name), unsigned(id, "the endpoint's id"))
+
+    def resume_endpoint(self, name: str, id: int) -> Endpoint:
+        """Takes over one of the name's `endpoints`, still connected and still kept."""
+        handle = c_void_p()
+        number = unsigned(id, "the endpoint's id")
+        _resume_endpoint(self._self._handle, encode_name(name), number, handle)
+        return Endpoint(self._self, handle)
