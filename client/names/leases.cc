@@ -14,18 +14,21 @@ namespace {
 
 using Granted = Reply<Rdmareg__V1__NameGrant>;
 
+Result<const Rdmareg__V1__NamePart*> PartOf(const Rdmareg__V1__NameGrant& grant) {
+  if (grant.name == nullptr || grant.part >= grant.name->n_parts) return Incomplete();
+  return grant.name->parts[grant.part];
+}
+
 // Gives back a grant that will not be used.
 void Decline(Connection& connection, const Rdmareg__V1__NameGrant& grant) {
   if (grant.descriptor_id != 0) {
     connection.DropDescriptor(grant.descriptor_id);
-    connection.DropDescriptor(grant.descriptor_id + 1);
+    const auto part = PartOf(grant);
+    if (part.ok() && KindOf(**part) == RDMAREG_PART_GPU) {
+      connection.DropDescriptor(grant.descriptor_id + 1);
+    }
   }
   if (grant.lease != nullptr) connection.PostRelease({&grant.lease->id, 1});
-}
-
-Result<const Rdmareg__V1__NamePart*> PartOf(const Rdmareg__V1__NameGrant& grant) {
-  if (grant.name == nullptr || grant.part >= grant.name->n_parts) return Incomplete();
-  return grant.name->parts[grant.part];
 }
 
 // If the new daemon lacks the version, the holder still has the memory, and gets keys for that.
