@@ -67,6 +67,20 @@ class Cuda final : public Runtime {
     return found;
   }
 
+  // The driver refuses most exports of pool memory that start inside a block.
+  std::optional<Blocks> BlocksAround(Address start, uint64_t length) const override {
+    if (PointerAttribute(start, api::kCudaPointerPool) == 0) return std::nullopt;
+    Blocks blocks{.base = PointerAttribute(start, api::kCudaPointerBlockStart)};
+    for (Address at = start; at < start + length; at = blocks.base + blocks.size) {
+      const uint64_t size = PointerAttribute(at, api::kCudaPointerBlockSize);
+      const uint64_t id = PointerAttribute(at, api::kCudaPointerBlockId);
+      if (blocks.base == 0 || size == 0 || id == 0) return std::nullopt;
+      blocks.size += size;
+      blocks.ids.push_back(id);
+    }
+    return blocks;
+  }
+
   std::optional<Context> CurrentContext() override {
     Context context{.gpu = {this}};
     if (!Succeeded(cuda_.cuCtxGetCurrent(&context.handle)) || context.handle == nullptr ||
@@ -163,6 +177,11 @@ class Cuda final : public Runtime {
   int Attribute(int gpu, int attribute) const {
     int value = 0;
     return Succeeded(cuda_.cuDeviceGetAttribute(&value, attribute, gpu)) ? value : 0;
+  }
+
+  uint64_t PointerAttribute(Address address, int attribute) const {
+    uint64_t value = 0;
+    return Succeeded(calls_.PointerAttribute(&value, attribute, address)) ? value : 0;
   }
 
   bool IsChunk(Address address) const {

@@ -48,6 +48,10 @@ class Hip final : public Runtime {
     return found;
   }
 
+  std::optional<Blocks> BlocksAround(Address start, uint64_t length) const override {
+    return std::nullopt;
+  }
+
   std::optional<Context> CurrentContext() override {
     Context context{.gpu = {this}};
     return Succeeded(hip_.hipGetDevice(&context.gpu.ordinal)) ? std::optional(context)

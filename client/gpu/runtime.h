@@ -8,6 +8,7 @@
 #include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "client/gpu/library.h"
 #include "client/gpu/vendor_api.h"
@@ -66,6 +67,15 @@ struct Allocation {
   uint64_t reserved_size = 0;
 };
 
+// Whole blocks of a stream-ordered pool.
+struct Blocks {
+  auto operator<=>(const Blocks&) const = default;
+
+  Address base = 0;
+  uint64_t size = 0;
+  std::vector<uint64_t> ids;  // Of their physical memory.
+};
+
 struct Dmabuf {
   PrivateFd fd;
   uint64_t offset = 0;  // Of the first byte asked for.
@@ -104,6 +114,8 @@ class Runtime {
     return Succeeded(calls_.PointerAttribute(&id, api::kPointerBufferId, address)) ? id : 0;
   }
   virtual std::optional<Allocation> Find(Address address) = 0;
+  // What has to be exported in place of an allocation that the runtime cannot export alone.
+  virtual std::optional<Blocks> BlocksAround(Address start, uint64_t length) const = 0;
 
   virtual std::optional<Context> CurrentContext() = 0;
   virtual Result<Context> PrimaryContext(int gpu) = 0;

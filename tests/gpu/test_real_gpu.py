@@ -61,6 +61,7 @@ def test_a_model_takes_at_most_one_region_per_segment(daemon, allocator):
     segments = 3000 if "Async" in allocator else len(torch.cuda.memory_snapshot())
     print(f"{allocator}: {daemon.totals()} in {segments} segments")
     assert daemon.totals()["regions"] <= segments
+    assert daemon.totals()["bytes"] <= 4 * torch.cuda.memory_reserved()
     assert client.register(model[-1][1000:-1000], "rw").exact
 
 

@@ -71,6 +71,20 @@ def test_a_tensor_across_three_chunks_is_whole_until_one_is_remapped(gpu, daemon
 
 @pytest.mark.guest
 @only_cuda
+def test_stream_ordered_allocations_share_their_blocks_export(gpu, daemon, peer):
+    client = gpu.start(daemon)
+    contents = [pattern(size, size) for size in (50, 2000, 8192, 60_000, 100)]
+    memories = [gpu.pooled(len(data), data) for data in contents]
+    leases = client.register(memories[::-1], "r")[::-1]
+    assert gpu.count("exports") == 1 and daemon.totals()["bytes"] == CHUNK
+    with peer.pair(client.endpoint()):
+        assert [seen(peer, lease) for lease in leases] == contents
+    with refused("range", "leave their"):
+        client.register(rdmareg.gpu.Memory(memories[2].pointer, 8193), "r")
+
+
+@pytest.mark.guest
+@only_cuda
 def test_a_growing_reservation_is_exported_and_charged_once(gpu, daemon):
     client = gpu.start(daemon)
     reservation = gpu.reserve(8, mapped=range(3))

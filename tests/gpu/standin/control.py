@@ -57,6 +57,10 @@ class StandIn:
         self.library.standin_allocate_managed.restype = c_uint64
         return self._memory(self.library.standin_allocate_managed(c_uint64(size)), size, contents)
 
+    def pooled(self, size, contents=b""):
+        self.library.standin_allocate_pooled.restype = c_uint64
+        return self._memory(self.library.standin_allocate_pooled(c_uint64(size)), size, contents)
+
     def pin(self, buffer):
         self.use(0)
         address = ctypes.addressof(ctypes.c_char.from_buffer(buffer))

@@ -127,7 +127,7 @@ Code cuPointerGetAttributes(unsigned count, int* attributes, void** values, Addr
     for (unsigned i = 0; found != nullptr && i < count; ++i) {
       if (attributes[i] != kCudaPointerContext) {
         PointerAttribute(values[i], attributes[i], address);
-      } else if (found->kind != Allocation::kChunk) {
+      } else if (found->kind != Allocation::kChunk && found->kind != Allocation::kPooled) {
         *static_cast<Handle*>(values[i]) = &primary_contexts.at(found->gpu);
       }
     }
@@ -155,7 +155,12 @@ Code cuMemGetHandleForAddressRange(void* out, Address start, size_t size, int ty
     if (!KnowsDmabuf() || Setting("STANDIN_DMABUF", 1) == 0) return kNotSupported;
     if (start % PageSize() != 0 || size % PageSize() != 0 || size == 0) return kInvalidValue;
     std::vector<Machine::Run> runs;
-    for (Address at = start; at < start + size; at += runs.back().size) {
+    if (m.pool && start - m.pool->base < m.pool->size) {
+      if (start != m.pool->base) return kInvalidValue;
+      runs.push_back({m.pool->pages.get(), 0, size});
+    }
+    for (Address at = start + (runs.empty() ? 0 : size); at < start + size;
+         at += runs.back().size) {
       const auto after = m.allocations.lower_bound(at + PageSize());
       if (after == m.allocations.begin()) return kInvalidValue;
       const Allocation& found = std::prev(after)->second;

@@ -214,6 +214,21 @@ STANDIN_EXPORT Address standin_allocate_managed(uint64_t size) {
   return TheMachine().Add({Allocation::kManaged, base, size, CurrentGpu()}).base;
 }
 
+// A stream-ordered allocation, packed into the pool's block right after the last.
+STANDIN_EXPORT Address standin_allocate_pooled(uint64_t size) {
+  Machine& machine = TheMachine();
+  const std::lock_guard lock(machine.mutex);
+  if (!machine.pool) {
+    machine.pool = {Allocation::kPooled, machine.Reserve(kGranule), kGranule, 0,
+                    Pages::Create(kGranule)};
+  }
+  Allocation part = *machine.pool;
+  part.base += part.offset;
+  part.size = size;
+  machine.pool->offset += RoundUp(size, 512);
+  return machine.Add(part).base;
+}
+
 STANDIN_EXPORT int standin_current_gpu() { return CurrentGpu(); }
 
 }  // namespace rdmareg::standin

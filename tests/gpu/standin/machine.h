@@ -20,6 +20,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
@@ -65,7 +66,7 @@ struct Unmapped {
 };
 
 struct Allocation {
-  enum Kind { kPlain, kChunk, kManaged, kPinned };
+  enum Kind { kPlain, kPooled, kChunk, kManaged, kPinned };
   Kind kind;
   Address base;
   uint64_t size;
@@ -118,6 +119,7 @@ struct Machine {
   const int gpus = static_cast<int>(Setting("STANDIN_GPUS", 2));
   std::map<Address, uint64_t> reservations;
   std::map<Address, Allocation> allocations;
+  std::optional<Allocation> pool;  // Its one block. `offset` is how much has been handed out.
   std::deque<Stream> streams = std::deque<Stream>(gpus);
   std::set<std::pair<int, int>> peers;
   std::map<std::string, uint64_t, std::less<>> counts;

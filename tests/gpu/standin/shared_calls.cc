@@ -119,6 +119,13 @@ Code PointerAttribute(void* out, int attribute, Address address) {
         return Give(out, range.first);
       case kPointerRangeSize:
         return Give(out, range.second);
+      case kCudaPointerPool:
+      case kCudaPointerBlockId:
+        return Give(out, found->kind == Allocation::kPooled ? found->pages.get() : nullptr);
+      case kCudaPointerBlockStart:
+        return Give(out, found->base - found->offset);
+      case kCudaPointerBlockSize:
+        return Give(out, kGranule);
       default:
         return kInvalidValue;
     }
