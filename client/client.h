@@ -73,8 +73,10 @@ class Client : public std::enable_shared_from_this<Client> {
   Lease* Find(const Query& query) {
     bool must_keep = false;
     Lease* const lease = cache_.Find(query, must_keep);
-    if (lease == nullptr || (lease->grant_->checked == nullptr && !must_keep)) return lease;
-    return Confirm(lease, query, must_keep);
+    if (lease == nullptr) return nullptr;
+    const Buffer* const checked = lease->grant_->checked;
+    const bool mapped = checked == nullptr || checked->StillMapped(query.start, query.length);
+    return mapped && !must_keep ? lease : FinishHit(lease, mapped);
   }
 
   // What rdmareg_register and rdmareg_lookup do.
@@ -127,7 +129,7 @@ class Client : public std::enable_shared_from_this<Client> {
  private:
   friend class Registration;
 
-  Lease* Confirm(Lease* lease, const Query& query, bool must_keep);
+  Lease* FinishHit(Lease* lease, bool mapped);
   void Forget(const std::shared_ptr<Buffer>& buffer);
   // Tells the daemon of grants that the cache has ended.
   Status End(const Grants& grants);

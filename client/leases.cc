@@ -77,15 +77,14 @@ Lease* Client::Adopt(const Connection& connection, Keys keys, std::shared_ptr<Bu
   return lease;
 }
 
-Lease* Client::Confirm(Lease* lease, const Query& query, bool must_keep) {
-  const Buffer* const checked = lease->grant_->checked;
-  if (checked != nullptr && !checked->StillMapped(query.start, query.length)) {
+Lease* Client::FinishHit(Lease* lease, bool mapped) {
+  if (!mapped) {
     cache_.Discount(*lease);
     Forget(lease->buffer());
     static_cast<void>(Release(lease, true));
     return nullptr;
   }
-  if (must_keep) static_cast<void>(End(cache_.Keep(*lease)));
+  static_cast<void>(End(cache_.Keep(*lease)));
   return lease;
 }
 

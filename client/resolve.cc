@@ -63,6 +63,8 @@ struct Resolver {
     if (request.remote()) {
       // Else syncing after a peer wrote a part would zero the rest.
       const Twin::Range all{0, length};
+      const gpu::Order order{.stream = span ? RDMAREG_DEFAULT_STREAM : nullptr};
+      RDMAREG_TRY(order.Await(twin->context(), gpu::DeadlineIn(0)));
       RDMAREG_TRY(twin->Copy(Twin::Direction::kIntoTwin, {&all, 1}, gpu::DeadlineIn(0)));
     }
     return twin;

@@ -91,7 +91,7 @@ class Hip final : public Runtime {
                 major, minor);
   }
 
-  // HIP has no such call: starting a kernel or a copy flushes the path from PCIe.
+  // HIP has no such call.
   bool NeedsFlush(int gpu) const override { return false; }
   api::Code Flush() override { return api::kSuccess; }
 

@@ -8,7 +8,14 @@ import traceback
 import pytest
 
 from tests.gpu.standin.control import StandIn
-from tests.support import DEADLINE
+from tests.support import DEADLINE, Daemon
+
+
+@pytest.fixture(scope="module")
+def daemon():
+    """One for each file, since starting it is most of a test's time in the guest."""
+    with Daemon() as daemon:
+        yield daemon
 
 
 @pytest.fixture(params=["cuda", "hip"])

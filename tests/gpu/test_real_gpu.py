@@ -23,6 +23,11 @@ allocators = pytest.mark.parametrize(
     "allocator", ["backend:native", "expandable_segments:True", "backend:cudaMallocAsync"])
 
 
+@pytest.fixture
+def daemon(start_daemon):
+    return start_daemon()
+
+
 def start_torch(allocator="backend:native"):
     os.environ["PYTORCH_CUDA_ALLOC_CONF"] = allocator
     import torch

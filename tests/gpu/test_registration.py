@@ -18,7 +18,7 @@ def test_one_export_and_one_region_serve_an_allocation(gpu, daemon):
     leases = client.register([memory[at:at + 100] for at in range(0, MIB, 1000)], "r")
     assert gpu.count("exports") == 1
     assert gpu.count("SetPointerAttribute") == 1
-    assert daemon.totals()["regions"] == 1
+    daemon.wait_for(regions=1)
     assert leases[7].address - leases[0].address == 7000
     assert "dma-buf" in leases[0].why
 
@@ -203,6 +203,14 @@ def test_amd_vmm_memory_is_staged_across_chunks(gpu, daemon):
     client = gpu.start(daemon)
     memory = gpu.reserve(3, mapped=range(3))[100:-100]
     assert client.register(memory).path == "staged"
+
+
+def test_a_twin_for_peers_starts_with_what_the_gpu_was_told_to_write(gpu, daemon):
+    client = gpu.start(daemon)
+    memory = gpu.malloc(MIB)
+    gpu.launch_fill(memory, 7)
+    client.register(memory, "w", force_staging=True).sync("from_peer")
+    assert gpu.read(memory) == bytes([7]) * MIB
 
 
 def test_sync_checks_its_lease_and_range(gpu, daemon):

@@ -13,8 +13,7 @@ LONG = 3 * PART + 1000
 
 
 @pytest.mark.host
-@pytest.mark.guest
-@pytest.mark.parametrize("size", [100, LONG])
+@pytest.mark.parametrize("size", [100, LONG, pytest.param(PART + 1000, marks=pytest.mark.guest)])
 def test_heap_memory_is_written_and_read(client, size):
     (endpoint, _other), far = loopback(client), client.allocate(size + 20, "rw")
     heap = bytearray(size + 2)

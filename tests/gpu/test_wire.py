@@ -76,7 +76,8 @@ def test_stream_ordered_allocations_share_their_blocks_export(gpu, daemon, peer)
     contents = [pattern(size, size) for size in (50, 2000, 8192, 60_000, 100)]
     memories = [gpu.pooled(len(data), data) for data in contents]
     leases = client.register(memories[::-1], "r")[::-1]
-    assert gpu.count("exports") == 1 and daemon.totals()["bytes"] == CHUNK
+    assert gpu.count("exports") == 1
+    daemon.wait_for(bytes=CHUNK)
     with peer.pair(client.endpoint()):
         assert [seen(peer, lease) for lease in leases] == contents
     with refused("range", "leave their"):
@@ -94,8 +95,7 @@ def test_a_growing_reservation_is_exported_and_charged_once(gpu, daemon):
     for chunk in range(3, 8):
         gpu.map(reservation, chunk)
     leases += [client.register(reservation[n * CHUNK:][:100], "r") for n in range(3, 8)]
-    assert daemon.totals()["regions"] == 2
-    assert daemon.totals()["bytes"] == 8 * CHUNK
+    daemon.wait_for(regions=2, bytes=8 * CHUNK)
 
 
 @pytest.mark.guest
@@ -122,6 +122,7 @@ def test_our_own_transfers_reach_a_plain_peer(gpu, daemon, peer, staged):
     client = gpu.start(daemon)
     memory = gpu.malloc(SIZE)
     lease = client.register(memory, force_staging=staged)
+    assert lease.path == ("staged" if staged else "dmabuf")
     remote = rdmareg.Remote.from_segments([(peer.address, len(peer.memory), peer.rkey)])
     with peer.pair(client.endpoint()) as endpoint:
         gpu.launch_fill(memory, 3)

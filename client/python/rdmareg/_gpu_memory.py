@@ -151,7 +151,6 @@ def copy(to: Any, source: Any, stream: Any = None) -> None:
     if stream is not None:
         _copy(target.pointer, origin.pointer, origin.length, _order.stream_handle(stream))
         return
-    for span in (target, origin):
-        if current := _order.current_stream([span]):
-            _order.wait_for(span, current)
+    _order.wait_for_current(target)
+    _order.wait_for_current(origin)
     _copy(target.pointer, origin.pointer, origin.length, None)

@@ -92,6 +92,10 @@ class RegisterOptions(Sized):
         return copy
 
     @property
+    def may_stage_for_peers(self) -> bool:
+        return bool(self.access & ~LOCAL_WRITE and self.flags & (_ALLOW_STAGING | _FORCE_STAGING))
+
+    @property
     def remote_write(self) -> bool:
         return bool(self.access & (_REMOTE_ACCESS["w"] | _REMOTE_ACCESS["a"]))
 

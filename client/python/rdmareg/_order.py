@@ -62,6 +62,11 @@ def wait_for(span: Span, stream: int) -> None:
     stream_wait(max(_gpu_of(span.pointer), 0), stream, 0)
 
 
+def wait_for_current(span: Span) -> None:
+    if stream := current_stream([span]):
+        wait_for(span, stream)
+
+
 def current_stream(spans: Iterable[Any]) -> int | None:
     """C takes one stream. If the spans' frameworks or GPUs have more, this waits for the rest."""
     streams: dict[int, Span] = {}

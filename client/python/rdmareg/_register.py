@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from ctypes import POINTER, byref, c_char_p, c_int, c_int32, c_size_t, c_uint64, c_void_p
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from . import _order
 from ._errors import Error
 from ._lease import Lease, release
 from ._native import Sized, checked, declare, error_of, unsigned
@@ -52,6 +53,8 @@ def _locate(memory: Any, options: RegisterOptions) -> tuple[Span, RegisterOption
     span = span_of(memory, options.remote_write)
     if span.length == 0:
         raise Error("range", "the object has length 0; there is nothing to register")
+    if options.may_stage_for_peers:  # Then registration fills the twin.
+        _order.wait_for_current(span)
     return span, options.for_read_only_memory() if span.read_only else options
 
 
