@@ -14,26 +14,21 @@ namespace rdmareg {
 absl::StatusOr<ListenAddress> ListenAddress::Parse(std::string_view text) {
   const size_t colon = text.rfind(':');
   const bool port_alone = colon == std::string_view::npos;
-  std::string_view name = port_alone ? "localhost" : text.substr(0, colon);
-  const bool bracketed = name.starts_with('[') && name.ends_with(']');
-  if (bracketed) name = name.substr(1, name.size() - 2);
-
+  const std::string_view name = port_alone ? "localhost" : text.substr(0, colon);
   const std::optional<IpAddress> host = ParseIpAddress(name == "localhost" ? "127.0.0.1" : name);
   uint32_t port = 0;
-  if (!host || bracketed == IsIpv4(*host) ||
+  // Debian builds the HTTP server under prometheus-cpp without IPv6.
+  if (!host || !IsIpv4(*host) ||
       !absl::SimpleAtoi(std::string(port_alone ? text : text.substr(colon + 1)), &port) ||
       port > 0xffff) {
-    return Error(
-        Reason::kInvalid,
-        R"(expected a port, or an address such as "127.0.0.1:9747" or "[::]:9747", not "%s")",
-        text);
+    return Error(Reason::kInvalid,
+                 R"(expected a port, or an IPv4 address such as "127.0.0.1:9747", not "%s")", text);
   }
   return ListenAddress{*host, static_cast<uint16_t>(port)};
 }
 
 std::string ListenAddress::ToString() const {
-  const std::string name = FormatIpAddress(host);
-  return absl::StrFormat("%s:%d", IsIpv4(host) ? name : "[" + name + "]", port);
+  return absl::StrFormat("%s:%d", FormatIpAddress(host), port);
 }
 
 absl::StatusOr<Config> ParseConfig(std::string_view text, const std::string& file) {

@@ -70,7 +70,7 @@ absl::StatusOr<std::optional<ListenAddress>> ReadListenAddress(const ConfigValue
       value.is_integer() ? absl::StrCat(value.Integer(kUnlimited).value_or(kUnlimited))
                          : value.Text().value_or(""));
   if (!address.ok())
-    return value.Expected(R"("off", a port, or an address such as "127.0.0.1:9747")");
+    return value.Expected(R"("off", a port, or an IPv4 address such as "127.0.0.1:9747")");
   return *address;
 }
 
