@@ -36,7 +36,7 @@ Result<Client::Settings> Client::Settings::Read(const rdmareg_connect_options* o
 }
 
 Client::Client(const Settings& settings)
-    : cache_(settings.keep_count, settings.keep_bytes), settings_(settings.connection) {}
+    : cache_(*this, settings.keep_count, settings.keep_bytes), settings_(settings.connection) {}
 
 Result<Client*> Client::Connect(const Settings& settings) {
   WatchForks();

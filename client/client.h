@@ -70,13 +70,11 @@ class Client : public std::enable_shared_from_this<Client> {
   Deadline NewDeadline() const { return Clock::now() + settings_.timeout; }
 
   // Returns NULL unless the cache can answer without the daemon.
-  Lease* Find(const Query& query) {
-    bool must_keep = false;
-    Lease* const lease = cache_.Find(query, must_keep);
-    if (lease == nullptr) return nullptr;
-    const Buffer* const checked = lease->grant_->checked;
-    const bool mapped = checked == nullptr || checked->StillMapped(query.start, query.length);
-    return mapped && !must_keep ? lease : FinishHit(lease, mapped);
+  [[gnu::always_inline]] Lease* Find(const Query& query) {
+    const Cache::Hit hit = cache_.Find(query);
+    const bool mapped =
+        !hit.must_check || hit.lease->grant_->buffer->StillMapped(query.start, query.length);
+    return mapped && !hit.must_keep ? hit.lease : FinishHit(hit.lease, mapped);
   }
 
   // What rdmareg_register and rdmareg_lookup do.
@@ -95,7 +93,7 @@ class Client : public std::enable_shared_from_this<Client> {
                Renewal renew);
 
   // Frees `lease` if that takes no more than a count.
-  static bool TryRelease(Lease& lease) {
+  [[gnu::always_inline]] static bool TryRelease(Lease& lease) {
     return lease.pins_.load(std::memory_order_acquire) == 0 && !lease.owns_buffer_ &&
            lease.client().cache_.TryDrop(lease);
   }

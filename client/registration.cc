@@ -241,10 +241,6 @@ std::shared_ptr<Grant> Registration::MakeGrant(Client& client, std::shared_ptr<B
   auto grant = std::make_shared<Grant>();
   grant->start = buffer->address == 0 ? 0 : buffer->address + offset;
   grant->length = keys->length;
-  grant->client = &client;
-  grant->checked = buffer->lookup == Buffer::Lookup::kChecked ? buffer.get() : nullptr;
-  grant->flags = request.flags;
-  grant->names_devices = !request.devices.empty();
   grant->exact = keys->exact;
   grant->whole = offset == 0 && keys->length == buffer->size;
   grant->findable = buffer->lookup != Buffer::Lookup::kNever && buffer->path != Path::kStaged &&

@@ -64,7 +64,7 @@ rdmareg_reason HitOrElse(rdmareg_client* client, const void* pointer, size_t len
   });
 }
 
-bool TryRelease(rdmareg_lease* handle) {
+[[gnu::always_inline]] inline bool TryRelease(rdmareg_lease* handle) {
   auto* const lease = reinterpret_cast<Lease*>(handle);
   return lease == nullptr ||
          (!lease->released() && !lease->client().stamp().forked() && Client::TryRelease(*lease));

@@ -9,6 +9,7 @@ void Cache::Grow(Shard& shard, uint32_t slot) {
   if (slot >= shard.holds.size()) shard.holds.resize(std::max<size_t>(64, 2 * size_t{slot}));
   if (shard.free_leases != nullptr) return;
   shard.free_leases = &shard.leases.emplace_back();
+  shard.free_leases->client_ = &client_;
   shard.free_leases->shard_ = &shard;
 }
 
@@ -21,18 +22,19 @@ Lease* Cache::Add(std::shared_ptr<Grant> grant, uint64_t offset, uint64_t length
   }
   grant->slot = free_slots_.back();
   free_slots_.pop_back();
-  grant->home = &shard;
   slots_[grant->slot] = grant;
   if (grant->findable) findable_[grant->buffer.get()].insert(grant.get());
   Install(*grant, grant->keys);
-  return Hold(shard, *grant, offset, length);
+  Lease* const lease = Hold(shard, grant.get(), grant->slot, offset, length);
+  shard.holds[grant->slot] |= Shard::kHome;
+  return lease;
 }
 
 Lease* Cache::Share(const Lease& lease, uint64_t offset, uint64_t length) {
   Shard& shard = shards_.Mine();
   const Shards::Reader lock(shards_, shard);
   ++shard.hits;
-  return Hold(shard, *lease.grant_, offset, length);
+  return Hold(shard, lease.grant_, lease.slot_, offset, length);
 }
 
 void Cache::Discount(const Lease& lease) {
@@ -43,14 +45,15 @@ void Cache::Discount(const Lease& lease) {
 std::shared_ptr<const Keys> Cache::Drop(Lease& lease) {
   const Shards::Writer lock(shards_);
   Grant& grant = *lease.grant_;
-  if (!grant.kept && lease.shard_->holds[grant.slot] == 1) {
+  if (EmptiesHome(lease)) {
     Shard* const other = FindHolder(grant, lease.shard_);
     if (other == nullptr) {
       grant.retiring = true;
       Reindex(grant);
       return grant.keys;
     }
-    grant.home = other;
+    lease.shard_->holds[grant.slot] &= ~Shard::kHome;
+    other->holds[grant.slot] |= Shard::kHome;
   }
   Free(lease);
   return nullptr;
@@ -75,7 +78,10 @@ Grants Cache::Keep(const Lease& lease) {
   Grant& grant = *lease.grant_;
   if (grant.kept || !grant.indexed || !kept_.Admits(grant)) return ended;
   kept_.Add(grant);
-  while (Grant* const victim = kept_.Victim(grant)) {
+  ClearBits(grant, Shard::kHome);
+  Reindex(grant);
+  const auto take_used = [&](const Grant& other) { return ClearBits(other, Shard::kUsed); };
+  while (Grant* const victim = kept_.Victim(grant, take_used)) {
     Unkeep(*victim, ended);
     ++evictions_;
   }
@@ -215,7 +221,6 @@ bool Cache::Attached(const Keys& keys) const {
 
 void Cache::Install(Grant& grant, std::shared_ptr<const Keys> keys) {
   grant.keys = std::move(keys);
-  grant.access = grant.keys->access;
   if (const uint64_t id = grant.keys->id; id != 0 && Attached(*grant.keys)) {
     grant.revoked = revoked_early_.erase(id) > 0;
     if (!grant.revoked) by_id_[id] = &grant;
@@ -225,17 +230,25 @@ void Cache::Install(Grant& grant, std::shared_ptr<const Keys> keys) {
 
 void Cache::Reindex(Grant& grant) {
   const bool belongs = grant.findable && !grant.revoked && !grant.retiring && Attached(*grant.keys);
-  if (std::exchange(grant.indexed, belongs) == belongs) return;
-  if (belongs) {
-    index_.Insert(grant);
-  } else {
-    index_.Erase(grant);
+  if (std::exchange(grant.indexed, false)) index_.Erase(grant);
+  if (belongs) index_.Insert(grant);
+  grant.indexed = belongs;
+}
+
+bool Cache::ClearBits(const Grant& grant, uint32_t bits) {
+  uint32_t found = 0;
+  for (const auto& shard : shards_.all()) {
+    if (grant.slot >= shard->holds.size()) continue;
+    found |= shard->holds[grant.slot] & bits;
+    shard->holds[grant.slot] &= ~bits;
   }
+  return found != 0;
 }
 
 Shard* Cache::FindHolder(const Grant& grant, const Shard* except) const {
   for (const auto& shard : shards_.all()) {
-    if (shard.get() != except && grant.slot < shard->holds.size() && shard->holds[grant.slot] > 0) {
+    if (shard.get() != except && grant.slot < shard->holds.size() &&
+        (shard->holds[grant.slot] & Shard::kCount) > 0) {
       return shard.get();
     }
   }
@@ -245,8 +258,12 @@ Shard* Cache::FindHolder(const Grant& grant, const Shard* except) const {
 void Cache::Unkeep(Grant& grant, Grants& ended) {
   if (!grant.kept) return;
   kept_.Remove(grant);
-  grant.home = FindHolder(grant, nullptr);
-  if (grant.home == nullptr) ended.push_back(Remove(grant));
+  if (Shard* const holder = FindHolder(grant, nullptr)) {
+    holder->holds[grant.slot] |= Shard::kHome;
+    Reindex(grant);
+  } else {
+    ended.push_back(Remove(grant));
+  }
 }
 
 std::shared_ptr<Grant> Cache::Remove(Grant& grant) {
@@ -258,6 +275,7 @@ std::shared_ptr<Grant> Cache::Remove(Grant& grant) {
     siblings->second.erase(&grant);
     if (siblings->second.empty()) findable_.erase(siblings);
   }
+  ClearBits(grant, Shard::kHome | Shard::kUsed);
   free_slots_.push_back(grant.slot);
   return std::move(slots_[grant.slot]);
 }

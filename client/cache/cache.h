@@ -2,8 +2,8 @@
 // grants returns them, for the caller to tell the daemon and to destroy outside the lock.
 //
 // A hit and its release write only to their thread's shard. So no count of a grant's leases exists
-// in one place; instead the grant names one shard that holds it, and only a release that empties
-// that shard has to look at the others.
+// in one place; instead one shard that holds the grant is marked as its home, and only a release
+// that empties that shard has to look at the others.
 #ifndef RDMAREG_CLIENT_CACHE_CACHE_H_
 #define RDMAREG_CLIENT_CACHE_CACHE_H_
 
@@ -27,30 +27,33 @@ class Cache {
  public:
   enum class Validity { kLive, kStale, kRevoked, kUnknown /* Fetch the daemon's events. */ };
 
-  Cache(uint64_t keep_count, uint64_t keep_bytes) : kept_(keep_count, keep_bytes) {}
+  struct Hit {
+    Lease* lease = nullptr;
+    bool must_check = false;  // Its buffer has yet to confirm it.
+    bool must_keep = false;
+  };
 
-  // Returns NULL on a miss, and also if the status pages show that any key may have died. The
-  // caller must still ask a buffer that needs checking.
-  Lease* Find(const Query& query, bool& must_keep) {
+  Cache(Client& client, uint64_t keep_count, uint64_t keep_bytes)
+      : client_(client), kept_(keep_count, keep_bytes) {}
+
+  // Also misses if the status pages show that any key may have died.
+  [[gnu::always_inline]] Hit Find(const Query& query) {
     Shard& shard = shards_.Mine();
     const Shards::Reader lock(shards_, shard);
-    if (!Current()) return nullptr;
-    Grant* const grant = index_.Find(query);
-    if (grant == nullptr) return nullptr;
-    if (!grant->recently_used.load(std::memory_order_relaxed)) {
-      grant->recently_used.store(true, std::memory_order_relaxed);
-    }
-    must_keep = (query.flags & RDMAREG_KEEP) != 0 && !grant->kept;
+    if (!Current()) return {};
+    const Listing* const found = index_.Find(query);
+    if (found == nullptr) return {};
+    Lease* const lease =
+        Hold(shard, found->grant, found->slot, query.start - found->start, query.length);
+    shard.holds[found->slot] |= Shard::kUsed;
     ++shard.hits;
-    return Hold(shard, *grant, query.start - grant->start, query.length);
+    return {lease, found->checked, (query.flags & RDMAREG_KEEP) != 0 && !found->kept};
   }
 
   // Frees `lease` if that is sure to leave its grant in place.
-  bool TryDrop(Lease& lease) {
-    Shard& shard = *lease.shard_;
-    const Shards::Reader lock(shards_, shard);
-    const Grant& grant = *lease.grant_;
-    if (shard.holds[grant.slot] == 1 && !grant.kept && grant.home == &shard) return false;
+  [[gnu::always_inline]] bool TryDrop(Lease& lease) {
+    const Shards::Reader lock(shards_, *lease.shard_);
+    if (EmptiesHome(lease)) return false;
     Free(lease);
     return true;
   }
@@ -94,34 +97,43 @@ class Cache {
 
  private:
   // All of these need the lock, and those below Free the writer's.
-  bool Current() const {
+  [[gnu::always_inline]] bool Current() const {
     return connection_ != nullptr && connection_->alive() &&
            connection_->generation() == generation_;
   }
-  static Lease* Hold(Shard& shard, Grant& grant, uint64_t offset, uint64_t length) {
-    if (shard.free_leases == nullptr || grant.slot >= shard.holds.size()) Grow(shard, grant.slot);
+  [[gnu::always_inline]] Lease* Hold(Shard& shard, Grant* grant, uint32_t slot, uint64_t offset,
+                                     uint64_t length) {
+    if (shard.free_leases == nullptr || slot >= shard.holds.size()) Grow(shard, slot);
     Lease* const lease = std::exchange(shard.free_leases, shard.free_leases->next_free_);
-    lease->grant_ = &grant;
+    lease->grant_ = grant;
+    lease->slot_ = slot;
     lease->offset_ = offset;
     lease->length_ = length;
-    ++shard.holds[grant.slot];
+    ++shard.holds[slot];
     return lease;
   }
-  [[gnu::cold]] static void Grow(Shard& shard, uint32_t slot);
+  [[gnu::cold]] void Grow(Shard& shard, uint32_t slot);
   bool Attached(const Keys& keys) const;
-  static void Free(Lease& lease) {
+  static bool EmptiesHome(const Lease& lease) {
+    return (lease.shard_->holds[lease.slot_] & ~Shard::kUsed) == (Shard::kHome | 1);
+  }
+  [[gnu::always_inline]] static void Free(Lease& lease) {
     Shard& shard = *lease.shard_;
-    --shard.holds[std::exchange(lease.grant_, nullptr)->slot];
+    --shard.holds[lease.slot_];
+    lease.grant_ = nullptr;
     lease.owns_buffer_ = false;
     lease.next_free_ = std::exchange(shard.free_leases, &lease);
   }
 
+  // Returns whether any shard had one of `bits`.
+  bool ClearBits(const Grant& grant, uint32_t bits);
   void Install(Grant& grant, std::shared_ptr<const Keys> keys);
   void Reindex(Grant& grant);
   Shard* FindHolder(const Grant& grant, const Shard* except) const;
   void Unkeep(Grant& grant, Grants& ended);
   std::shared_ptr<Grant> Remove(Grant& grant);
 
+  Client& client_;
   Shards shards_;  // Guards the rest.
   std::shared_ptr<Connection> connection_;
   uint64_t generation_ = 0;

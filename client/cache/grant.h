@@ -2,7 +2,6 @@
 #define RDMAREG_CLIENT_CACHE_GRANT_H_
 
 #include <algorithm>
-#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <list>
@@ -17,7 +16,6 @@ namespace rdmareg::client {
 
 class Client;
 class Connection;
-struct Shard;
 
 // Obtains a lease again on a new connection.
 using Renewal = std::function<Result<Keys>(Connection&)>;
@@ -32,37 +30,19 @@ struct Query {
 };
 
 // One lease of the daemon's, which any number of the program's leases share. The cache's lock
-// guards what changes. All that a hit reads is in the first cache line.
-struct alignas(64) Grant {
-  // Whether the keys are of the kind asked for, wherever they reach.
-  bool Suits(const Query& query) const {
-    if (((query.flags ^ flags) & RDMAREG_RELAXED_ORDERING) != 0) return false;
-    const Access wanted = query.access | ((query.access & kRemoteModify) != 0 ? kLocalWrite : 0);
-    if ((query.flags & RDMAREG_LOCAL_WRITE_IF_POSSIBLE) == 0) {
-      if (access != wanted) return false;
-    } else if (access != (wanted | kLocalWrite) &&
-               (access != wanted || (flags & RDMAREG_LOCAL_WRITE_IF_POSSIBLE) == 0)) {
-      return false;
-    }
-    return query.devices.empty() ? !names_devices : IsOn(query.devices);
+// guards what changes.
+struct Grant {
+  bool IsOn(std::span<const char* const> devices) const {
+    return std::equal(devices.begin(), devices.end(), keys->placements.begin(),
+                      keys->placements.end(), [](const char* name, const Placement& placement) {
+                        return name != nullptr && std::string_view(name) == placement.device;
+                      });
   }
-
-  bool IsOn(std::span<const char* const> devices) const;
 
   uintptr_t start = 0;  // The address of its first byte, if the buffer has one.
   uint64_t length = 0;
-  Client* client = nullptr;
-  // A shard that holds it, so that a release from any other knows itself not to be the last.
-  // Meaningless while it is kept.
-  Shard* home = nullptr;
-  const Buffer* checked = nullptr;  // The buffer, if each hit must ask it.
   uint32_t slot = 0;
-  Access access = 0;   // As granted.
-  uint32_t flags = 0;  // As requested.
-  bool names_devices = false;
   bool kept = false;
-  std::atomic<bool> recently_used = false;
-
   bool exact = false;
   bool whole = false;     // It covers its buffer, and so serves any range that need not be exact.
   bool findable = false;  // It belongs in the index whenever its keys are live.
@@ -70,7 +50,7 @@ struct alignas(64) Grant {
   bool revoked = false;
   bool retiring = false;  // Its last lease is being released.
 
-  std::shared_ptr<Client> owner;  // Keeps `client` alive.
+  std::shared_ptr<Client> owner;
   std::shared_ptr<Buffer> buffer;
   uint64_t offset = 0;  // In the buffer.
   Request request;

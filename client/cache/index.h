@@ -6,83 +6,107 @@
 #ifndef RDMAREG_CLIENT_CACHE_INDEX_H_
 #define RDMAREG_CLIENT_CACHE_INDEX_H_
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstdint>
-#include <vector>
 
+#include "base/mapping.h"
 #include "client/cache/grant.h"
 
 namespace rdmareg::client {
 
-// A hash table with linear probing, which allows several entries under one hash.
-class GrantTable {
- public:
-  void Insert(uint32_t hash, Grant* grant);
-  void Erase(uint32_t hash, const Grant* grant);
+// A copy of all that a hit needs of a grant. Among many grants, following the pointer would be a
+// second trip to main memory, and the first is most of a hit's time.
+struct Listing {
+  // Whether the keys are of the kind asked for, wherever they reach.
+  [[gnu::always_inline]] bool Suits(const Query& query) const {
+    if (relaxed != ((query.flags & RDMAREG_RELAXED_ORDERING) != 0)) return false;
+    const Access wanted = query.access | ((query.access & kRemoteModify) != 0 ? kLocalWrite : 0);
+    if ((query.flags & RDMAREG_LOCAL_WRITE_IF_POSSIBLE) == 0) {
+      if (access != wanted) return false;
+    } else if (access != (wanted | kLocalWrite) && (access != wanted || !writes_if_possible)) {
+      return false;
+    }
+    return query.devices.empty() ? !names_devices : grant->IsOn(query.devices);
+  }
 
-  template <typename Accept>
-  Grant* Find(uint32_t hash, Accept accept) const {
-    for (uint32_t i = hash & mask_; entries_[i].grant != nullptr; i = (i + 1) & mask_) {
-      if (entries_[i].hash == hash && accept(*entries_[i].grant)) return entries_[i].grant;
+  Grant* grant;  // NULL in an empty place.
+  uintptr_t start;
+  uint64_t length;
+  uint32_t slot;
+  uint8_t access;
+  bool relaxed : 1;
+  bool writes_if_possible : 1;
+  bool names_devices : 1;
+  bool kept : 1;
+  bool checked : 1;
+  enum Key : uint8_t { kBounds, kFirstCell, kLastCell } key;
+};
+
+class Index {
+ public:
+  Index() { Resize(kInitialPlaces); }
+
+  // Between the two, the grant's bounds, `exact` and `whole` must not change.
+  void Insert(Grant& grant);
+  void Erase(Grant& grant);
+
+  // The result is valid until the next change.
+  [[gnu::always_inline]] const Listing* Find(const Query& query) const {
+    if (!WantsExact(query.access, query.flags)) {
+      for (uint64_t grids = grids_ & (~uint64_t{0} << GridOf(query.length)); grids != 0;
+           grids &= grids - 1) {
+        size_t i = PlaceOfCell(query.start, std::countr_zero(grids));
+        for (; places_[i].grant != nullptr; i = After(i)) {
+          const Listing& listing = places_[i];
+          if (query.length <= listing.length &&
+              query.start - listing.start <= listing.length - query.length &&
+              listing.key != Listing::kBounds && listing.Suits(query)) {
+            return &listing;
+          }
+        }
+      }
+    }
+    for (size_t i = Place(query.start, query.length); places_[i].grant != nullptr; i = After(i)) {
+      const Listing& listing = places_[i];
+      if (listing.start == query.start && listing.length == query.length &&
+          listing.key == Listing::kBounds && listing.Suits(query)) {
+        return &listing;
+      }
     }
     return nullptr;
   }
 
  private:
-  struct Entry {
-    Grant* grant = nullptr;
-    uint32_t hash = 0;
-  };
-
-  void Place(Entry entry);
-
-  std::vector<Entry> entries_ = std::vector<Entry>(1);
-  uint32_t mask_ = 0;
-  size_t count_ = 0;
-};
-
-class Index {
- public:
-  void Insert(Grant& grant);
-  void Erase(const Grant& grant);
-
-  Grant* Find(const Query& query) const {
-    if (!WantsExact(query.access, query.flags)) {
-      const auto contains = [&](const Grant& grant) {
-        return query.length <= grant.length &&
-               query.start - grant.start <= grant.length - query.length && grant.Suits(query);
-      };
-      for (uint64_t grids = grids_ & (~uint64_t{0} << GridOf(query.length)); grids != 0;
-           grids &= grids - 1) {
-        const int grid = std::countr_zero(grids);
-        if (Grant* grant = by_cell_.Find(CellHash(query.start, grid), contains)) return grant;
-      }
-    }
-    return by_bounds_.Find(Hash(query.start, query.length), [&](const Grant& grant) {
-      return grant.start == query.start && grant.length == query.length && grant.Suits(query);
-    });
-  }
-
- private:
   static constexpr int kGrids = 64;
+  static constexpr size_t kInitialPlaces = 128;
 
-  static uint32_t Hash(uint64_t first, uint64_t second) {
-    constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
-    const uint64_t mixed = (first + std::rotl(second, 40)) * kGoldenRatio;
-    return static_cast<uint32_t>(((mixed ^ (mixed >> 32)) * kGoldenRatio) >> 32);
-  }
   static int GridOf(uint64_t length) {
     return std::min(static_cast<int>(std::bit_width(length - 1)), kGrids - 1);
   }
-  static uint32_t CellHash(uint64_t address, int grid) { return Hash(address >> grid, grid); }
+
+  // The table probes linearly.
+  size_t Place(uint64_t first, uint64_t second) const {
+    constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
+    const uint64_t mixed = (first + std::rotl(second, 40)) * kGoldenRatio;
+    return (((mixed ^ (mixed >> 32)) * kGoldenRatio) >> 32) & mask_;
+  }
+  size_t PlaceOfCell(uint64_t address, int grid) const { return Place(address >> grid, grid); }
+  size_t PlaceOf(const Listing& listing) const;
+  size_t After(size_t place) const { return (place + 1) & mask_; }
 
   template <typename Visit>
-  static void ForEachCell(const Grant& grant, Visit visit);
+  static void ForEachListing(Grant& grant, Visit visit);
+  void Put(const Listing& listing);
+  void Take(const Listing& listing);
+  void Resize(size_t places);
 
-  GrantTable by_bounds_;
-  GrantTable by_cell_;
+  Listing* places_ = nullptr;
+  size_t mask_ = 0;
   uint64_t grids_ = 0;  // A bit for each size in use.
+  size_t count_ = 0;
+  Mapping memory_;
   std::array<uint32_t, kGrids> grants_in_grid_{};
 };
 

@@ -33,10 +33,10 @@ class KeepList {
 
   // The next to evict, or NULL while the bounds hold. One that was used since its last turn goes to
   // the back: close to least recently used, without a hit having to reorder anything.
-  Grant* Victim(const Grant& newcomer) {
+  template <typename TakeUsed>
+  Grant* Victim(const Grant& newcomer, TakeUsed take_used) {
     if (order_.size() <= max_count_ && bytes_ <= max_bytes_) return nullptr;
-    while (order_.front() == &newcomer ||
-           order_.front()->recently_used.exchange(false, std::memory_order_relaxed)) {
+    while (order_.front() == &newcomer || take_used(*order_.front())) {
       order_.splice(order_.end(), order_, order_.begin());
     }
     return order_.front();

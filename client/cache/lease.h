@@ -37,7 +37,7 @@ class Lease {
   std::shared_ptr<const Keys> keys() const;
 
   bool released() const { return grant_ == nullptr; }
-  Client& client() const { return *grant_->client; }
+  Client& client() const { return *client_; }
   const std::shared_ptr<Buffer>& buffer() const;
   uint64_t length() const { return length_; }
   uint64_t offset() const { return offset_; }  // Within the grant.
@@ -69,6 +69,8 @@ class Lease {
   Status Inspect(Reference* reference, std::shared_ptr<const Keys>* keys) const;
 
   Grant* grant_ = nullptr;  // NULL once released.
+  Client* client_ = nullptr;
+  uint32_t slot_ = 0;       // The grant's.
   Shard* shard_ = nullptr;  // Where this hold is counted.
   uint64_t offset_ = 0;
   uint64_t length_ = 0;

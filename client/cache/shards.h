@@ -16,6 +16,11 @@
 namespace rdmareg::client {
 
 struct alignas(128) Shard {
+  // The bits of a word in `holds`.
+  static constexpr uint32_t kHome = 1U << 31;  // The grant is not kept, and relies on this shard.
+  static constexpr uint32_t kUsed = 1U << 30;  // It has had a hit since eviction last looked.
+  static constexpr uint32_t kCount = kUsed - 1;
+
   std::atomic<bool> locked = false;  // Guards the rest.
   Lease* free_leases = nullptr;
   std::vector<uint32_t> holds;  // How many of this shard's leases each grant has, by its slot.
@@ -27,7 +32,7 @@ class Shards {
  public:
   class Reader {
    public:
-    Reader(Shards& shards, Shard& shard) : shard_(shard) {
+    [[gnu::always_inline]] Reader(Shards& shards, Shard& shard) : shard_(shard) {
       if (shard.locked.exchange(true, std::memory_order_acquire)) shards.LockSlowly(shard);
     }
     Reader(const Reader&) = delete;
@@ -51,7 +56,7 @@ class Shards {
   };
 
   // This thread's shard. Call it before taking either lock.
-  Shard& Mine() {
+  [[gnu::always_inline]] Shard& Mine() {
     Shard* const shard = by_thread_[thread_number_].load(std::memory_order_acquire);
     return shard != nullptr ? *shard : MakeMine();
   }

@@ -44,6 +44,19 @@ Reason ReasonOfErrno(int error) {
 
 }  // namespace
 
+Status::Status(Reason reason, std::string message)
+    : failure_(reason == Reason::kOk ? nullptr : new Failure{reason, std::move(message)}) {}
+
+Status::Status(const Status& other)
+    : failure_(other.ok() ? nullptr : new Failure(*other.failure_)) {}
+
+void Status::Deleter::operator()(Failure* failure) const { delete failure; }
+
+const std::string& Status::message() const {
+  static const std::string kNone;
+  return ok() ? kNone : failure_->message;
+}
+
 std::string Format(const char* format, ...) {
   va_list arguments;
   va_start(arguments, format);

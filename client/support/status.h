@@ -2,6 +2,7 @@
 #ifndef RDMAREG_CLIENT_SUPPORT_STATUS_H_
 #define RDMAREG_CLIENT_SUPPORT_STATUS_H_
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <type_traits>
@@ -11,23 +12,35 @@
 
 namespace rdmareg::client {
 
+// Success is a null pointer, which keeps the many places that pass one along small and quick.
 class [[nodiscard]] Status {
  public:
   Status() = default;
-  Status(Reason reason, std::string message) : reason_(reason), message_(std::move(message)) {}
+  Status(Reason reason, std::string message);
+  Status(const Status& other);
+  Status(Status&& other) noexcept = default;
+  Status& operator=(const Status& other) { return *this = Status(other); }
+  Status& operator=(Status&& other) noexcept = default;
 
-  bool ok() const { return reason_ == Reason::kOk; }
-  Reason reason() const { return reason_; }
-  const std::string& message() const { return message_; }
+  bool ok() const { return failure_ == nullptr; }
+  Reason reason() const { return ok() ? Reason::kOk : failure_->reason; }
+  const std::string& message() const;
 
   // Keeps the first failure of several.
   void Update(const Status& next) {
-    if (ok()) *this = next;
+    if (ok() && !next.ok()) *this = next;
   }
 
  private:
-  Reason reason_ = Reason::kOk;
-  std::string message_;
+  struct Failure {
+    Reason reason;
+    std::string message;
+  };
+  struct Deleter {
+    void operator()(Failure* failure) const;
+  };
+
+  std::unique_ptr<Failure, Deleter> failure_;
 };
 
 // A value, or the failure that stands in its place.

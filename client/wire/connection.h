@@ -84,7 +84,7 @@ class Connection {
   void DropDescriptor(uint64_t id) { static_cast<void>(TakeDescriptor(id)); }
 
   // False once the daemon has died or ended this client, or we have. No system call.
-  bool alive() const {
+  [[gnu::always_inline]] bool alive() const {
     return liveness().alive() && status().ended.load(std::memory_order_acquire) == 0 &&
            !closed_.load(std::memory_order_relaxed);
   }

@@ -20,6 +20,8 @@ TEST(IndexTest, AgreesWithASearchOfEveryGrant) {
   std::mt19937_64 random(1);
   std::vector<Grant> grants(400);
   for (Grant& grant : grants) {
+    grant.buffer = std::make_shared<HostBuffer>(SharedMemory());
+    grant.keys = std::make_shared<Keys>();
     grant.start = 1 + random() % (1 << 22);
     grant.length = 1 + random() % (1 << random() % 16);
     grant.exact = random() % 2 == 0;
@@ -40,9 +42,9 @@ TEST(IndexTest, AgreesWithASearchOfEveryGrant) {
       query.start += random() % (near.length + 2) - 1;
       query.length = 1 + random() % near.length;
     }
-    const Grant* const found = index.Find(query);
+    const Listing* const found = index.Find(query);
     const auto serves = [&](const Grant& grant) { return Serves(grant, query); };
-    ASSERT_TRUE(found != nullptr ? serves(*found)
+    ASSERT_TRUE(found != nullptr ? serves(*found->grant)
                                  : std::none_of(grants.begin(), grants.end(), serves))
         << "step " << step;
     hits += found != nullptr ? 1 : 0;
