@@ -206,7 +206,8 @@ class Client(NameMethods):
         transport: "rc" or "uc".
         queue: one to share. By default, a queue of its own.
         settings: port, gid_index, subnet, pkey, psn, mtu, traffic_class, service_level, hop_limit,
-            ack_timeout_us, retries, rnr_delay_us, rnr_retries, send_entries, receive_entries, label.
+            ack_timeout_us, retries, rnr_delay_us, rnr_retries, send_entries, receive_entries and
+            label.
         """
         return _endpoint.create(self, device, near, queue, transport=transport, **settings)
 

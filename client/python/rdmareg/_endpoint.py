@@ -160,7 +160,8 @@ class Endpoint:
 
     def connect(self, peer: Address | bytes) -> None:
         """Both sides do this. An endpoint that is connected or has failed is reset first."""
-        _connect(self._handle, (peer if isinstance(peer, Address) else Address.parse(peer))._native())
+        address = peer if isinstance(peer, Address) else Address.parse(peer)
+        _connect(self._handle, address._native())
 
     def reset(self) -> None:
         """Flushes its operations and leaves it unconnected, ready for new receives."""
@@ -184,7 +185,9 @@ class Endpoint:
         name = "write" if immediate is None else "write_immediate"
         return self._post(name, local, options, remote, offset, immediate=immediate or 0)
 
-    def read(self, local: Local, remote: Remote | None, offset: int = 0, **options: Any) -> Operation:
+    def read(
+        self, local: Local, remote: Remote | None, offset: int = 0, **options: Any
+    ) -> Operation:
         return self._post("read", local, options, remote, offset)
 
     def send(self, local: Local, *, immediate: int | None = None, **options: Any) -> Operation:
@@ -199,7 +202,8 @@ class Endpoint:
         self, local: Slice, remote: Remote, offset: int, expected: int, new: int, **options: Any
     ) -> Operation:
         """The 8 local bytes receive the old value."""
-        return self._post("compare_swap", local, options, remote, offset, operand=expected, swap=new)
+        operands = {"operand": expected, "swap": new}
+        return self._post("compare_swap", local, options, remote, offset, **operands)
 
     def fetch_add(
         self, local: Slice, remote: Remote, offset: int, amount: int, **options: Any
@@ -233,7 +237,7 @@ class Endpoint:
         def finish(done: NativeCompletion) -> bytes | None:
             # A write with immediate reports its own length, and leaves these bytes alone.
             sent = not done.reason and not done.by_write
-            notice = bytes(memory[offset : offset + done.bytes]) if sent else None
+            notice = bytes(memory[offset:offset + done.bytes]) if sent else None
             if lease.valid:
                 free.append((lease, offset))
             return notice

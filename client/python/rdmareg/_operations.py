@@ -26,7 +26,7 @@ Local = Union[Slice, Sequence[Slice], None]
 class Pages(NamedTuple):
     """Pages of one lease, and where each is in the peer's memory.
 
-    The offsets are sequences or arrays of integers. `length` is that of every page, or one for each.
+    The offsets are sequences or arrays. `length` is that of every page, or has one for each.
     """
 
     lease: Lease
@@ -131,7 +131,7 @@ def native_pages(pages: Pages) -> NativePages:
         others["lengths"] = _numbers(pages.length, "length")
     for name, numbers in others.items():
         if len(numbers) != len(local):
-            raise Error("invalid", f"there are {len(local)} local_offsets and {len(numbers)} {name}")
+            raise Error("invalid", f"{len(local)} local_offsets came with {len(numbers)} {name}")
     return NativePages(
         remote=expect(pages.remote, Remote)._handle,
         local_offsets=local,

@@ -160,8 +160,8 @@ class Remote:
     def from_segments(cls, segments: Iterable[tuple[int, int, int]], access: str = "rwa") -> Remote:
         """A plain verbs peer's memory: the (address, length, rkey) of each part, in order."""
         parts = [
-            _Segment(unsigned(at, "address"), unsigned(size, "length"), 0, unsigned(key, "rkey", 32))
-            for at, size, key in segments
+            _Segment(unsigned(at, "address"), unsigned(n, "length"), 0, unsigned(key, "rkey", 32))
+            for at, n, key in segments
         ]
         return cls(_from_segments, (_Segment * len(parts))(*parts), len(parts), access_bits(access))
 
