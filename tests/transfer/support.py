@@ -1,6 +1,7 @@
 """What the tests of the data path share."""
 
 import contextlib
+import re
 
 import pytest
 
@@ -63,7 +64,11 @@ def take(queue, count):
 
 
 @contextlib.contextmanager
-def fails(reason, match=None):
-    with pytest.raises(rdmareg.Error, match=match) as caught:
+def fails(reason, match=""):
+    """Unlike pytest.raises, it keeps no traceback, and so no endpoint or lease, alive."""
+    try:
         yield
-    assert caught.value.reason == reason, caught.value
+    except rdmareg.Error as error:
+        assert error.reason == reason and re.search(match, error.message), error
+    else:
+        pytest.fail(f"nothing failed as {reason}")
