@@ -14,7 +14,7 @@ import pytest
 
 from tests.daemon.service.wire import CREDIT, DESCRIPTORS, WireClient, call_reason, reason_name
 from tests.support import DEADLINE, PAGE, memfd, pattern, wait_until
-from tests.transfer.support import CANARY, canaries, filled, only, pair
+from tests.transfer.support import CANARY, canaries, fails, filled, only, pair
 
 from proto import endpoints_pb2 as pb, endpoints_pb2_grpc  # Made by the import of `wire`.
 
@@ -168,7 +168,8 @@ def test_the_library_reports_a_ring_that_its_program_has_overwritten(client):
     ctypes.c_uint64.from_address(start + SEND_TAIL).value = 2**40
     victim.receive(None, tag=1)
 
-    assert "garbled" in str(pytest.raises(Exception, receive.wait).value)
+    with fails("flushed", "garbled"):
+        receive.wait()
     assert [(c.tag, c.error.reason) for c in queue.wait()] == [(1, "protocol")]
     lease.release()
     a, _b = pair(client, queue=queue)

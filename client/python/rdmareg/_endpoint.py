@@ -327,7 +327,8 @@ class Endpoint:
     def _explain(self, error: Error) -> Error:
         """A new exception, which for a flushed operation says what made the endpoint fail."""
         try:
-            cause = self.query().failure if error.reason == "flushed" else None
-        except Error:
-            cause = None
-        return Error(error.reason, f"{error.message}: {cause.message}" if cause else error.message)
+            failure = self.query().failure if error.reason == "flushed" else None
+            cause = f": {failure.message}" if failure else ""
+        except Error as ended:
+            cause = f": {ended.message}"
+        return Error(error.reason, error.message + cause)
