@@ -16,7 +16,7 @@
 namespace rdmareg {
 namespace {
 
-// A task sleeps after this many turns without work.
+// A task sleeps after this many turns without work, or sooner if the whole thread has none.
 constexpr uint32_t kPatience = Spinner::kSteps;
 // While some tasks are busy, the others' descriptors are looked at after this much work.
 constexpr uint32_t kWorkBetweenLooks = 128;
@@ -118,10 +118,10 @@ void RingThread::Run() {
   Spinner spinner;
   uint32_t work_since_look = 0;
   while (!stopping_) {
-    const uint32_t work = Round();
-    if (work > 0) {
+    const uint32_t work = Round(spinner.exhausted() ? 0 : kPatience);
+    if (work > 0 || busy_.empty()) {
       spinner = {};
-    } else if (!busy_.empty()) {
+    } else if (!spinner.exhausted()) {
       spinner.Step();
     }
     work_since_look += work + (spinner.yielding() ? kWorkBetweenLooks / 4 : 1);
@@ -133,14 +133,14 @@ void RingThread::Run() {
   }
 }
 
-uint32_t RingThread::Round() {
+uint32_t RingThread::Round(uint32_t patience) {
   uint32_t total = 0;
   for (auto client = busy_.begin(); client != busy_.end();) {
     std::list<Entry*>& awake = client->awake;
     Entry& entry = *awake.front();
     uint32_t work = entry.task->Turn();
     bool sleeps = false;
-    if (work == 0 && ++entry.idle_turns >= kPatience) {
+    if (work == 0 && ++entry.idle_turns >= patience) {
       // Work that came just before Sleep() signals nothing, so look once more.
       entry.task->Sleep();
       work = entry.task->Turn();

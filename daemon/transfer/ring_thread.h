@@ -66,7 +66,7 @@ class RingThread {
   void ReadMail() ABSL_LOCKS_EXCLUDED(mu_);
 
   void Run();
-  uint32_t Round();
+  uint32_t Round(uint32_t patience);
   void WakeSignalled(int timeout_ms);
   void Wake(Entry& entry);
   void Withdraw(Entry& entry);

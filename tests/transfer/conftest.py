@@ -1,6 +1,14 @@
 import pytest
 
+from tests.support import Daemon
 from tests.transfer.support import connect
+
+
+@pytest.fixture(scope="module")
+def daemon():
+    """One for a whole file, since a start takes seconds in the guest. Leaks show at its end."""
+    with Daemon() as daemon:
+        yield daemon
 
 
 @pytest.fixture

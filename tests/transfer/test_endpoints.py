@@ -2,6 +2,7 @@
 
 import dataclasses
 import pickle
+from os import getpid
 
 import pytest
 
@@ -84,7 +85,15 @@ def test_policy_limits_peers_sources_settings_and_count(start_daemon):
         client.endpoint()
 
 
-def test_rings_are_charged_to_the_tenant(client):
+def test_the_operator_sees_who_is_connected_to_whom(daemon, client):
+    a, b = pair(client, label="kv cache")
+    listed = {row["id"]: row for row in daemon.json("endpoints")["endpoints"]}[a.id]
+    assert [listed[key] for key in ("label", "state", "pid")] == ["kv cache", "connected", getpid()]
+    assert (listed["peer"], listed["peer_qp_number"]) == (str(b.address.ip), b.address.qp_number)
+
+
+def test_rings_are_charged_to_the_tenant(daemon, client):
+    daemon.wait_for(clients=1, endpoints=0)
     before = client.quota()["host_bytes"].used
     endpoint = client.endpoint(send_entries=60_000)
     assert endpoint.query().send_entries == 65_536

@@ -139,7 +139,7 @@ def test_a_lease_in_use_is_busy_and_a_destructor_defers(daemon, client):
     with fails("busy"):
         source.release()
     a.write(filled(client, 8, 1), target.remote())
-    assert daemon.status()["leases"] == 3
+    daemon.wait_for(leases=3)
 
     b.receive(None)
     write.wait()
@@ -212,10 +212,10 @@ def test_a_revocation_ends_the_operations_and_then_the_region(daemon, client):
     idle, idle_peer = pair(client)
     source, target = filled(client, 1000), canaries(client, 2000, "w")
     transfer = a.write_pages(scattered(source, target, 1000))
-    a.receive(None)  # Returns once the daemon has read this far.
+    a.receive(None)  # Returns once the daemon has had a turn at the transfer too.
 
     daemon.ctl("revoke", "region", *source.regions.values())
-    assert daemon.status()["regions"] == 1
+    assert not source.valid and target.valid
     with fails("revoked"):
         transfer.wait()
     assert a.query().failure.reason == "revoked"
@@ -234,7 +234,7 @@ def test_a_client_killed_in_mid_transfer_leaves_nothing(daemon, spawn):
         lease = client.allocate(4096, "w")
         a.send(lease), a.write(lease, lease.remote()), a.receive(lease)
         None""")
-    assert daemon.status()["endpoints"] == 2
+    daemon.wait_for(endpoints=2)
     victim.kill()
     daemon.wait_for(clients=0, regions=0, endpoints=0)
 
@@ -253,7 +253,9 @@ def test_closing_flushes_the_operations_and_frees_their_leases(client):
 
 
 @pytest.mark.parametrize("death", [signal.SIGKILL, signal.SIGTERM])
-def test_the_daemons_death_wakes_a_waiter_and_dates_its_descriptors(daemon, client, death):
+def test_the_daemons_death_wakes_a_waiter_and_dates_its_descriptors(start_daemon, death):
+    daemon = start_daemon()
+    client = connect(daemon)
     lease = filled(client, 8, access="w")
     endpoint, old = client.endpoint(), lease.remote()
     receive = endpoint.receive(lease)
@@ -273,3 +275,4 @@ def test_the_daemons_death_wakes_a_waiter_and_dates_its_descriptors(daemon, clie
     with fails("stale", "before its restart"):
         a.write(lease, old)
     a.write(lease, lease.remote()).wait()
+    client.close()

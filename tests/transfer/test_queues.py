@@ -114,7 +114,7 @@ def test_threads_wait_on_one_queue_without_the_gil(client):
 @pytest.mark.host
 @pytest.mark.guest
 def test_the_ring_thread_sleeps_when_idle_and_ends_with_the_endpoints(daemon, client):
-    assert not ring_threads(daemon)
+    wait_until(lambda: not ring_threads(daemon))
     a, b = pair(client)
     receive = b.receive(None)
     (thread,) = ring_threads(daemon)

@@ -1,0 +1,190 @@
+// What the end-to-end tests cannot reach: fabrics that we lack, fairness, and changes of hands.
+#include <gtest/gtest.h>
+#include <sys/eventfd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <list>
+#include <thread>
+
+#include "daemon/device/soft/soft_device.h"
+#include "daemon/support/error.h"
+#include "daemon/transfer/client_endpoints.h"
+
+namespace rdmareg {
+namespace {
+
+Gid Ip(const char* text) { return Gid::Parse(text).value(); }
+
+// A NIC that is only its ports.
+class PaperDevice final : public Device {
+ public:
+  explicit PaperDevice(std::vector<Port> ports)
+      : Device("paper0",
+               {.max_queue_depth = 128,
+                .max_sges = 30,
+                .max_read_sges = 4,
+                .max_message_bytes = 1 << 30,
+                .max_reads_out = 16,
+                .max_reads_in = 8},
+               std::move(ports)) {}
+
+  using Device::UpdatePorts;
+  int event_fd() const override { return -1; }
+  std::vector<DeviceEvent> TakeEvents() override { return {}; }
+
+ private:
+  absl::StatusOr<std::shared_ptr<Domain>> DoCreateDomain(bool) override { return nullptr; }
+};
+
+std::vector<Port> RocePorts(std::vector<GidEntry> gids) {
+  return {{.number = 1},
+          {.number = 2, .active = true, .mtu = 4096, .pkeys = {0xffff}, .gids = std::move(gids)}};
+}
+
+TEST(Settings, ReachTheConnectionWithinTheDevicesLimits) {
+  const DeviceList devices = {std::make_shared<PaperDevice>(RocePorts({{5, Ip("10.0.0.1")}}))};
+  TenantPolicy policy;
+  policy.traffic_class.preset = 96;
+  policy.service_level.allowed = {3, 4};
+  const auto settings = ChooseSettings(
+      {.psn = 0, .hop_limit = 9, .ack_timeout_us = 1000, .retries = 0, .rnr_delay_us = 600}, policy,
+      devices);
+  ASSERT_TRUE(settings.ok()) << settings.status();
+  EXPECT_EQ(settings->route.port.number, 2);
+  EXPECT_EQ(settings->receive_entries, 128);
+  EXPECT_EQ(settings->send_depth, 128);
+  EXPECT_EQ(settings->rules.max_gather, 4);
+
+  EndpointAddress peer = {.gid = Ip("10.0.0.2"), .qp_number = 9, .mtu = 512, .read_depth = 64};
+  const Connection connection = ConnectionTo(peer, *settings, policy).value();
+  EXPECT_EQ(connection.gid_index, 5);
+  EXPECT_EQ(connection.mtu, 512);
+  EXPECT_EQ(connection.traffic_class, 96);
+  EXPECT_EQ(connection.service_level, 3);
+  EXPECT_EQ(connection.hop_limit, 9);
+  EXPECT_EQ(connection.timeout, 8);  // 1,049 us.
+  EXPECT_EQ(connection.retries, 0);
+  EXPECT_EQ(RnrDelay(connection.rnr_timer), 640);
+  EXPECT_EQ(connection.reads_out, 16);
+  EXPECT_EQ(connection.reads_in, 8);
+  peer.read_depth = 2;
+  EXPECT_EQ(ConnectionTo(peer, *settings, policy)->reads_out, 2);
+}
+
+TEST(Settings, InfiniBandGoesByLidAndPartition) {
+  const DeviceList devices = {std::make_shared<PaperDevice>(
+      std::vector<Port>{{.active = true,
+                         .link_layer = LinkLayer::kInfiniBand,
+                         .mtu = 2048,
+                         .lid = 7,
+                         .pkeys = {0xffff, 0, 0x8005},
+                         .gids = {{0, Ip("fe80::1"), GidType::kInfiniBand}}}})};
+  const EndpointSettings settings = ChooseSettings({.pkey = 5}, {}, devices).value();
+  EXPECT_EQ(settings.route.pkey_index, 2);
+  EXPECT_EQ(ConnectionTo({.lid = 12, .qp_number = 9}, settings, {})->remote_lid, 12);
+  EXPECT_EQ(ReasonOf(ConnectionTo({.gid = Ip("fe80::2"), .qp_number = 9}, settings, {}).status()),
+            Reason::kInvalid);
+}
+
+TEST(Settings, AGidIsFollowedToItsNewIndexAndReplacedOnlyOnRequest) {
+  const auto device = std::make_shared<PaperDevice>(RocePorts({{3, Ip("10.0.0.1")}}));
+  const EndpointSettings settings = ChooseSettings({}, {}, {device}).value();
+
+  device->UpdatePorts(RocePorts({{3, Ip("10.0.0.9")}, {6, Ip("10.0.0.1")}}));
+  EXPECT_EQ(CurrentRoute(settings, /*may_change=*/false)->gid.index, 6);
+
+  device->UpdatePorts(RocePorts({{3, Ip("10.0.0.9")}}));
+  EXPECT_EQ(ReasonOf(CurrentRoute(settings, /*may_change=*/false).status()), Reason::kStale);
+  EXPECT_EQ(CurrentRoute(settings, /*may_change=*/true)->gid.gid, Ip("10.0.0.9"));
+}
+
+// Always has work, or only when it is poked.
+class CountingTask final : public RingThread::Task {
+ public:
+  explicit CountingTask(bool busy) : busy_(busy) {}
+
+  uint32_t Turn() override {
+    ++turns;
+    return busy_ ? 1 : 0;
+  }
+  std::array<int, 2> descriptors() const override { return {fds_[0].get(), fds_[1].get()}; }
+  void Sleep() override { asleep = true; }
+  void Wake() override {
+    asleep = false;
+    ++wakes;
+  }
+  void Poke() const { eventfd_write(fds_[0].get(), 1); }
+
+  std::atomic<uint64_t> turns = 0;
+  std::atomic<uint64_t> wakes = 0;
+  std::atomic<bool> asleep = false;
+
+ private:
+  const bool busy_;
+  const std::array<UniqueFd, 2> fds_ = {UniqueFd(eventfd(0, 0)), UniqueFd(eventfd(0, 0))};
+};
+
+template <typename Condition>
+bool Eventually(Condition condition) {
+  const absl::Time deadline = absl::Now() + absl::Minutes(1);
+  while (!condition() && absl::Now() < deadline) std::this_thread::yield();
+  return condition();
+}
+
+TEST(RingThread, AClientWithManyBusyEndpointsGetsNoMoreTurnsAndKeepsNobodyAsleep) {
+  const std::shared_ptr<RingThread> thread = RingThread::Start().value();
+  CountingTask modest(/*busy=*/true);
+  CountingTask sleeper(/*busy=*/false);
+  std::list<CountingTask> greedy;
+  ASSERT_TRUE(thread->Add(modest, 1).ok());
+  ASSERT_TRUE(thread->Add(sleeper, 2).ok());
+  for (int i = 0; i < 20; ++i) ASSERT_TRUE(thread->Add(greedy.emplace_back(true), 3).ok());
+
+  EXPECT_TRUE(Eventually([&] { return sleeper.asleep.load(); }));
+  sleeper.Poke();
+  EXPECT_TRUE(Eventually([&] { return sleeper.wakes == 2 && greedy.back().turns > 100; }));
+
+  uint64_t greedy_turns = 0;
+  for (CountingTask& task : greedy) {
+    thread->Remove(task);
+    greedy_turns += task.turns;
+  }
+  thread->Remove(modest);
+  thread->Remove(sleeper);
+  EXPECT_GE(modest.turns, greedy_turns);
+}
+
+TEST(ClientEndpoints, AHeldEndpointOutlivesItsClientAndGoesToOneOtherAtATime) {
+  const auto budget = std::make_shared<Quota>("the host", DefaultHostLimits());
+  const auto tenant = std::make_shared<Tenant>("red", TenantPolicy{}, budget);
+  const auto nic = SoftDevice::Create("soft0").value();
+  const LeaseTable leases;
+  Transfers transfers;
+  const auto adopt = [](ClientEndpoints& client, const EndpointHold& endpoint) {
+    std::vector<UniqueFd> fds;
+    return ReasonOf(client.Adopt(endpoint, client.CreateQueue(0, fds).value()).status());
+  };
+  ClientEndpoints first(transfers, tenant, 1, leases, nullptr);
+  ClientEndpoints second(transfers, tenant, 2, leases, nullptr);
+
+  EndpointHold held =
+      transfers.Create(tenant, nic->CreateDomain().value(), ChooseSettings({}, {}, {nic}).value())
+          .value();
+  ASSERT_EQ(adopt(first, held), Reason::kOk);
+  ASSERT_TRUE(held->Connect(held->Describe().address).ok());
+  EXPECT_EQ(adopt(second, held), Reason::kBusy);
+
+  first.CloseAll();
+  EXPECT_EQ(held->Describe().state, EndpointState::kConnected);
+  EXPECT_EQ(adopt(second, held), Reason::kOk);
+  held = nullptr;
+  EXPECT_EQ(transfers.List().at(0).client, 2);
+
+  second.CloseAll();
+  EXPECT_TRUE(transfers.List().empty());
+  EXPECT_TRUE(tenant->quota().unused());
+}
+
+}  // namespace
+}  // namespace rdmareg
