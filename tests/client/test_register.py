@@ -172,7 +172,7 @@ def test_allocated_memory_is_what_the_nic_reaches(client):
     near.connect(far.address)
     far.connect(near.address)
     near.write(client.register(source.memory[7:107]), middle.remote()).wait()
-    assert bytes(target.memory) == bytes(PAGE - 50) + pattern(3 * PAGE)[7:107] + bytes(2 * PAGE - 50)
+    assert target.memory == bytes(PAGE - 50) + pattern(3 * PAGE)[7:107] + bytes(2 * PAGE - 50)
 
 
 def test_a_view_outlives_its_lease_and_the_memory_goes_with_the_view(daemon):

@@ -31,7 +31,8 @@ def access_bits(access: str | None) -> int:
         return 0
     if not isinstance(access, str) or not set(access) <= set(_REMOTE_ACCESS):
         raise Error(
-            "invalid", f"access is {access!r}; use any of the letters r (read), w (write), a (atomic)"
+            "invalid",
+            f"access is {access!r}; use any of the letters r (read), w (write), a (atomic)",
         )
     return sum(_REMOTE_ACCESS[letter] for letter in set(access))
 
