@@ -55,7 +55,8 @@ def measure(daemon, path, rounds):
         publishing, size, tensors, keys = publisher.run("""
             start = time.perf_counter()
             state = rdmareg.connect().publish(NAME, model.state_dict())
-            time.perf_counter() - start, state.info.length, len(state), state.leases[0].segments()""")
+            seconds = time.perf_counter() - start
+            seconds, state.info.length, len(state), state.leases[0].segments()""")
         publisher.kill()
 
         attaches = []

@@ -104,7 +104,8 @@ def test_an_interior_range_is_shared_by_ipc_while_its_owner_lives(daemon, client
         shared = client.share("cache", memory[5000:9000], "r")
         shared.remote()""", data=DATA)
     assert fetch(client, remote) == DATA[5000:9000]
-    assert user.run("found = client.open('cache', writable=True); read(found.memory)") == DATA[5000:9000]
+    user.run("found = client.open('cache', writable=True)")
+    assert user.run("read(found.memory)") == DATA[5000:9000]
     user.run("found.memory[:2] = b'hi'")
     assert owner.run("read(memory[4999:5003])") == DATA[4999:5000] + b"hi" + DATA[5002:5003]
     assert listed(daemon)["cache"]["parts"][0]["kind"] == "ipc"
@@ -142,6 +143,7 @@ def test_a_model_spans_gpus_and_is_pulled_between_them_and_the_host(client, work
         first = client.pull(client.manifest("seed"), ours, "on-gpu", to=1)
         client.pull(client.manifest("on-gpu"), ours, "back", to="host")
         client.pull(client.manifest("model"), ours, "twin")
-        gpu.find(first.gpu), [part.gpu and gpu.find(part.gpu) for part in client.names("twin")[0].parts]
+        (twin,) = client.names("twin")
+        gpu.find(first.gpu), [part.gpu and gpu.find(part.gpu) for part in twin.parts]
         """) == (1, [0, 1, None, None])
     assert_equal(client.attach("back"), state_dict())

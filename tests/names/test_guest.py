@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import rdmareg
 
-from tests.names.helpers import assert_equal, link, put, refused, stand_in, state_dict
+from tests.names.helpers import assert_equal, keys, link, put, refused, stand_in, state_dict
 from tests.support import OUT, ROOT, Process, Status, pattern, wait_until
 
 DATA = pattern(300_000)
@@ -27,7 +27,7 @@ WRITE = """
 @pytest.mark.parametrize("vendor", [None, "cuda", "hip"])
 def test_a_verbs_peer_reads_through_the_writers_death(daemon, client, spawn, peer, vendor):
     writer = spawn(daemon, vendor and stand_in(vendor))
-    *keys, path = writer.run(WRITE, name="weights", data=DATA, gpu=vendor and 0)
+    *remote, path = writer.run(WRITE, name="weights", data=DATA, gpu=vendor and 0)
     assert path == ("dmabuf" if vendor else "memfd")
     peer.pair_with(writer)
     writer.run("client.keep_endpoint('weights', endpoint)")
@@ -36,7 +36,7 @@ def test_a_verbs_peer_reads_through_the_writers_death(daemon, client, spawn, pee
 
     def keep_reading():
         while not stop.is_set():
-            reads.append(peer.read(*keys, len(DATA)) == (Status.SUCCESS, DATA))
+            reads.append(peer.read(*remote, len(DATA)) == (Status.SUCCESS, DATA))
 
     reader = threading.Thread(target=keep_reading)
     reader.start()
@@ -53,7 +53,19 @@ def test_a_verbs_peer_reads_through_the_writers_death(daemon, client, spawn, pee
 
     client.remove("weights")
     with peer.pair(client.endpoint()):
-        assert peer.read(*keys, 8)[0] == Status.REMOTE_ACCESS_ERROR
+        assert peer.read(*remote, 8)[0] == Status.REMOTE_ACCESS_ERROR
+
+
+@pytest.mark.guest
+def test_a_direct_client_shares_the_memory_and_not_the_keys(start_daemon, peer):
+    daemon = start_daemon("[defaults]\ndirect = true")
+    with rdmareg.connect(daemon.client_dir, direct=True) as direct, \
+            rdmareg.connect(daemon.client_dir) as brokered:
+        made = put(direct, "weights", DATA)
+        found = brokered.open("weights")
+        with peer.pair(brokered.endpoint()):
+            assert peer.read(*keys(found), len(DATA)) == (Status.SUCCESS, DATA)
+            assert peer.read(*keys(made), 8)[0] == Status.REMOTE_ACCESS_ERROR
 
 
 @pytest.fixture
@@ -153,7 +165,7 @@ def test_under_systemd_names_survive_sigkill_and_a_restart(service, peer):
     assert service.names() == sorted(vendors)
     for name, vendor in vendors.items():
         with service.workload(vendor and stand_in(vendor)) as successor:
-            keys, seen = successor.run("""
+            remote, seen = successor.run("""
                 client = rdmareg.connect()
                 found = client.open(name)
                 if found.gpu:
@@ -162,6 +174,6 @@ def test_under_systemd_names_survive_sigkill_and_a_restart(service, peer):
                     seen = bytes(found.memory)
                 (found.address, found.rkey), seen""", name=name)
             peer.pair_with(successor)
-            assert seen == DATA and peer.read(*keys, len(DATA)) == (Status.SUCCESS, DATA)
+            assert seen == DATA and peer.read(*remote, len(DATA)) == (Status.SUCCESS, DATA)
             successor.run("client.remove(name)")
     wait_until(lambda: service.show("NFileDescriptorStore") == "0")

@@ -15,7 +15,7 @@ from tests.support import pattern
 DATA = pattern(100_000)
 
 
-def test_arrays_keep_their_shapes_types_and_ties_through_the_publishers_death(daemon, client, spawn):
+def test_arrays_outlive_their_publisher_and_keep_shapes_types_and_ties(daemon, client, spawn):
     publisher = spawn(daemon)
     publisher.run("rdmareg.connect().publish('plain', arrays); None", arrays={"w": np.arange(4)})
     publisher.kill()
@@ -58,7 +58,8 @@ def test_an_array_holds_its_version_and_outlasts_release(daemon, client):
 
 
 def test_a_model_pickles_as_a_plain_state_dict_and_may_be_empty(client):
-    assert_equal(pickle.loads(pickle.dumps(client.publish("model", state_dict()))), state_dict())
+    copy = pickle.loads(pickle.dumps(client.publish("model", {"w": np.arange(3)})))
+    assert (type(copy).__name__, copy["w"].tolist()) == ("OrderedDict", [0, 1, 2])
     client.publish("nothing", {})
     assert client.attach("nothing") == {}
 
@@ -103,14 +104,14 @@ def test_torch_tensors_load_into_a_module(client):
     with torch.device("meta"):
         restored = build()
         model = client.attach("model")
+    assert model._metadata == original.state_dict()._metadata
     restored.load_state_dict(model, assign=True)
 
     tokens = torch.arange(20)
     assert torch.equal(restored(tokens), original(tokens))
     assert restored.scale.dtype == torch.float8_e4m3fn
     assert torch.equal(restored.scale.float(), original.scale.float())
-    assert restored[0].weight.data_ptr() == restored[2].weight.data_ptr() == model["0.weight"].data_ptr()
-    assert model._metadata == original.state_dict()._metadata
+    assert {restored[i].weight.data_ptr() for i in (0, 2)} == {model["0.weight"].data_ptr()}
 
 
 def test_numpy_has_bfloat16_with_ml_dtypes(client):

@@ -237,7 +237,8 @@ def test_another_tenant_sees_nothing(start_daemon):
         assert red.open("weights").memory == DATA
 
 
-@pytest.mark.parametrize("name", ["", "a" * 256, "../x", "a b", "a\nb", "a\0b", "é", "\udc80", b"a"])
+@pytest.mark.parametrize(
+    "name", ["", "a" * 256, "../x", "a b", "a\nb", "a\0b", "é", "\udc80", b"a"])
 def test_a_malformed_name_is_refused(client, name):
     for call in (lambda name: client.create(name, 1), client.open, client.remove):
         with refused("invalid", "name"):

@@ -63,8 +63,9 @@ class Managed(Daemon):
             fields = dict(line.split("=") for line in text.decode().splitlines())
             if "FDSTORE" in fields:
                 self.store[fields["FDNAME"]] = fds[0]
-            elif "FDSTOREREMOVE" in fields and self.obey_removals and fields["FDNAME"] in self.store:
-                os.close(self.store.pop(fields["FDNAME"]))
+            elif "FDSTOREREMOVE" in fields:
+                if self.obey_removals and fields["FDNAME"] in self.store:
+                    os.close(self.store.pop(fields["FDNAME"]))
             elif "SETTLE" in fields:
                 self._settled.release()
 

@@ -119,7 +119,8 @@ def publish(
 ) -> Model:
     sources = _sources(state_dict)
     sizes: dict[Gpu, int] = {}
-    blocks, copies, tensors = [], [], {}
+    blocks: list[dict[str, int]] = []
+    copies, tensors = [], {}
     for run in _runs(sources):
         place = place_of(to, run.gpu)
         at = sizes.setdefault(place, 0)
@@ -202,12 +203,12 @@ def _assemble(leases: list[NamedLease], framework: str | None) -> Model:
     model = Model()
     model.leases = leases
     try:
-        index = json.loads(bytes(text[len(INDEX_MAGIC) :]))
+        index = json.loads(bytes(text[len(INDEX_MAGIC):]))
         if index["byte_order"] != sys.byteorder:
             raise Error("unsupported", f"{name} is from a host of the other byte order")
         memories = [lease.memory for lease in leases]
         blocks = [
-            _tensors.Block(memories[at["part"]][at["offset"] :][: at["length"]], leases)
+            _tensors.Block(memories[at["part"]][at["offset"]:][: at["length"]], leases)
             for at in index["blocks"]
         ]
         for key, about in index["tensors"].items():

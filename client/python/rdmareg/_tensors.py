@@ -27,7 +27,7 @@ class GpuArray:
     """An array in GPU memory that is not PyTorch's. `cupy.asarray` takes it without a copy."""
 
     def __init__(self, memory: Memory, first: int, layout: Layout, dtype: Any) -> None:
-        self.memory = memory[first - layout.offset :][: layout.length]
+        self.memory = memory[first - layout.offset:][: layout.length]
         self.shape = layout.shape
         self.dtype = dtype
         self.__cuda_array_interface__ = {
@@ -102,7 +102,7 @@ class Block:
         else:
             # PyTorch takes only buffers that claim to be writable.
             self._memory = (ctypes.c_ubyte * len(memory)).from_address(span_of(memory).pointer)
-            self._memory.owners = (memory, keep)
+            vars(self._memory)["owners"] = (memory, keep)
             self._read_only = memory.readonly
 
     def tensor(self, framework: str, dtype: str, first: int, layout: Layout) -> Any:
