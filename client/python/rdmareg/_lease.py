@@ -91,7 +91,7 @@ class Lease:
         self._born = _forks
         self._mutex = threading.RLock()
         self._borrowers = 0
-        self._length = self._info().length
+        self._length: int = self._info().length
 
     def __del__(self, release: Callable[..., None] = _release_deferred) -> None:
         if self._handle:

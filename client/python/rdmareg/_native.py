@@ -70,7 +70,7 @@ def checked(name: str, *arguments: Any) -> Callable[..., None]:
 class Sized(ctypes.Structure):
     """A C struct whose first field is its own size. Subclasses list the other fields."""
 
-    _fields_ = [("size", ctypes.c_size_t)]
+    _fields_: Any = [("size", ctypes.c_size_t)]
 
     def __init__(self, **fields: Any) -> None:
         super().__init__(size=ctypes.sizeof(self), **fields)
