@@ -5,15 +5,18 @@
 
 namespace rdmareg::plugin {
 
-std::vector<std::string> Departures::Judge(const State& state, const kubelet::PodListing& listing,
-                                           const std::set<std::string>& listed,
-                                           const std::set<std::string>& busy) {
+void Departures::Observe(const kubelet::PodListing& listing, std::set<std::string> listed) {
   if (std::exchange(kubelet_, listing.kubelet) != listing.kubelet) sightings_.clear();
   // A kubelet that knows of our own pod has heard from the API server.
-  const bool informed = own_pod_.empty() || absl::c_any_of(listing.pods, [&](const auto& pod) {
-                          return pod.name_space + "/" + pod.name == own_pod_;
-                        });
+  const auto ours = [&](const auto& pod) { return pod.name_space + "/" + pod.name == own_pod_; };
+  informed_ = own_pod_.empty() || absl::c_any_of(listing.pods, ours);
+  listed_ = std::move(listed);
+  for (const std::string& pod_id : listed_) {
+    sightings_[pod_id] = {.by_this_kubelet = true, .last = absl::Now()};
+  }
+}
 
+std::vector<std::string> Departures::Judge(const State& state, const std::set<std::string>& busy) {
   std::map<std::string, bool> has_clients;  // Of each pod that a listing has ever shown.
   for (const Allocation& allocation : state.allocations()) {
     if (allocation.owner().pod().empty()) continue;
@@ -24,12 +27,9 @@ std::vector<std::string> Departures::Judge(const State& state, const kubelet::Po
   const absl::Time now = absl::Now();
   std::vector<std::string> gone;
   for (const auto& [pod_id, alive] : has_clients) {
+    if (listed_.contains(pod_id)) continue;
     Sighting& sighting = sightings_.try_emplace(pod_id, Sighting{.last = now}).first->second;
-    if (listed.contains(pod_id)) {
-      sighting = {.by_this_kubelet = true, .last = now};
-      continue;
-    }
-    if (!sighting.by_this_kubelet && !informed) sighting.last = now;
+    if (!sighting.by_this_kubelet && !informed_) sighting.last = now;
     const bool overdue = now - sighting.last > grace_;
     // A kubelet that knew the pod has dropped it. One that never did needs both other signs.
     if (sighting.by_this_kubelet ? !alive || overdue : !alive && overdue) gone.push_back(pod_id);

@@ -22,11 +22,11 @@ class Departures {
   Departures(std::string own_pod, absl::Duration grace)
       : own_pod_(std::move(own_pod)), grace_(grace) {}
 
-  // Returns the ids of the pods that have gone. `listed` are the ids of those in the listing, and
-  // `busy` the directories through which a client is connected.
-  std::vector<std::string> Judge(const State& state, const kubelet::PodListing& listing,
-                                 const std::set<std::string>& listed,
-                                 const std::set<std::string>& busy);
+  // `listed` are the ids of the pods in the listing.
+  void Observe(const kubelet::PodListing& listing, std::set<std::string> listed);
+  // Returns the ids of the pods that have gone. `busy` are the directories through which a client
+  // is connected, as seen after that listing.
+  std::vector<std::string> Judge(const State& state, const std::set<std::string>& busy);
 
  private:
   struct Sighting {
@@ -37,6 +37,8 @@ class Departures {
   const std::string own_pod_;
   const absl::Duration grace_;
   std::string kubelet_;
+  bool informed_ = false;
+  std::set<std::string> listed_;
   std::map<std::string, Sighting> sightings_;
 };
 

@@ -21,9 +21,11 @@ void Node::SetClasses(const Classes& classes) {
 
 void Node::Refresh() {
   absl::MutexLock lock(&mu_);
-  listing_.Note(ReadPods());
+  const absl::Status listed = ReadPods();
+  listing_.Note(listed);
   absl::Status served = ReadNics();
   if (served.ok()) served = Publish();
+  if (served.ok() && listed.ok()) served = EndDeparted();
   serving_.Note(served);
   if (served.ok()) return;
   for (Nic& nic : nics_) nic.healthy = false;
@@ -53,10 +55,7 @@ absl::Status Node::Prepare(const std::string& resource, const DeviceIds& slots) 
 
 absl::Status Node::ReadPods() {
   ASSIGN_OR_RETURN(kubelet::PodListing listing, kubelet::ListPods(options_.kubelet_dir));
-  const std::set<std::string> listed = ledger_.Identify(listing.pods);
-  for (const auto& pod : departures_.Judge(ledger_.state(), listing, listed, busy_directories_)) {
-    ledger_.EndPod(pod, "its pod has gone");
-  }
+  departures_.Observe(listing, ledger_.Identify(listing.pods));
   pods_ = std::move(listing.pods);
   return absl::OkStatus();
 }
@@ -64,6 +63,12 @@ absl::Status Node::ReadPods() {
 absl::Status Node::ReadNics() {
   ASSIGN_OR_RETURN(nics_, ListNics(options_.runtime_dir));
   return absl::OkStatus();
+}
+
+absl::Status Node::EndDeparted() {
+  const std::vector<std::string> gone = departures_.Judge(ledger_.state(), busy_directories_);
+  for (const std::string& pod_id : gone) ledger_.EndPod(pod_id, "its pod has gone");
+  return gone.empty() ? absl::OkStatus() : Publish();
 }
 
 // The disk comes first: a directory's tenant cannot change, so we must not forget what we declared.

@@ -39,6 +39,7 @@ class Node {
  private:
   absl::Status ReadPods() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   absl::Status ReadNics() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  absl::Status EndDeparted() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   absl::Status Publish() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
   const Options options_;

@@ -1,0 +1,110 @@
+{{- $sidecar := eq .Values.mode "sidecar" -}}
+{{- $paths := .Values.paths -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "rdmareg.metadata" . | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "rdmareg.selector" . | nindent 6 }}
+  updateStrategy:
+    type: {{ .Values.updateStrategy | default (ternary "OnDelete" "RollingUpdate" $sidecar) }}
+  template:
+    metadata:
+      labels:
+        {{- include "rdmareg.selector" . | nindent 8 }}
+        {{- with .Values.podLabels }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+      {{- with .Values.podAnnotations }}
+      annotations: {{ toJson . }}
+      {{- end }}
+    spec:
+      # Neither program talks to the API server.
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      {{- if $sidecar }}
+      # A RoCE port's addresses are those of the node's interfaces.
+      hostNetwork: true
+      {{- end }}
+      {{- range $key := list "priorityClassName" "imagePullSecrets" "nodeSelector" "affinity" "tolerations" }}
+      {{- with get $.Values $key }}
+      {{ $key }}: {{ toJson . }}
+      {{- end }}
+      {{- end }}
+      containers:
+        {{- if $sidecar }}
+        - name: daemon
+          {{- include "rdmareg.image" . | nindent 10 }}
+          command: [/usr/bin/rdmaregd]
+          args:
+            - --config=/etc/rdmareg/rdmareg.toml
+            {{- range .Values.daemon.devices }}
+            - {{ print "--device=" . | quote }}
+            {{- end }}
+            {{- with .Values.daemon.metrics }}
+            - {{ print "--metrics=" . | quote }}
+            {{- end }}
+          securityContext:
+            # Kubernetes has no narrower way to let a container open the node's devices.
+            privileged: true
+            readOnlyRootFilesystem: true
+          # Patient, since a restart ends every key on the node.
+          livenessProbe:
+            exec:
+              command: [/usr/bin/rdmaregctl, status, --timeout=20s]
+            initialDelaySeconds: 60
+            periodSeconds: 30
+            timeoutSeconds: 25
+          resources: {{ toJson .Values.daemon.resources }}
+          volumeMounts:
+            - {name: config, mountPath: /etc/rdmareg, readOnly: true}
+            - {name: runtime, mountPath: /run/rdmareg}
+            # Without it, a NIC that appears later would have no device node here.
+            - {name: infiniband, mountPath: /dev/infiniband}
+        {{- end }}
+        - name: plugin
+          {{- include "rdmareg.image" . | nindent 10 }}
+          command: [/usr/bin/rdmareg-device-plugin]
+          args:
+            - --config=/etc/rdmareg/classes.toml
+            - {{ print "--runtime-dir=" $paths.runtime | quote }}
+            - --own-pod=$(POD_NAMESPACE)/$(POD_NAME)
+          env:
+            - {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
+            - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+          securityContext:
+            runAsUser: 0  # The kubelet's sockets are root's.
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            seccompProfile: {type: RuntimeDefault}
+            capabilities:
+              drop: [ALL]
+              {{- if not $sidecar }}
+              add: [DAC_OVERRIDE]  # admin.sock belongs to the service's user.
+              {{- end }}
+          resources: {{ toJson .Values.plugin.resources }}
+          volumeMounts:
+            - {name: config, mountPath: /etc/rdmareg, readOnly: true}
+            - {name: runtime, mountPath: {{ quote $paths.runtime }}, readOnly: true}
+            - {name: state, mountPath: /var/lib/rdmareg-device-plugin}
+            - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
+            - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+      volumes:
+        - name: config
+          configMap: {name: {{ include "rdmareg.name" . }}}
+        - name: runtime
+          hostPath:
+            path: {{ quote $paths.runtime }}
+            type: {{ ternary "DirectoryOrCreate" "Directory" $sidecar }}
+        - name: state
+          hostPath: {path: {{ quote $paths.state }}, type: DirectoryOrCreate}
+        - name: device-plugins
+          hostPath: {path: {{ quote $paths.devicePlugins }}, type: Directory}
+        - name: pod-resources
+          hostPath: {path: {{ quote $paths.podResources }}, type: Directory}
+        {{- if $sidecar }}
+        - name: infiniband
+          hostPath: {path: /dev/infiniband, type: DirectoryOrCreate}
+        {{- end }}

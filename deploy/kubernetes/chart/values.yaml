@@ -1,0 +1,58 @@
+# sidecar: each node's pod runs the daemon and the device plugin.
+# host:    it runs the plugin alone, beside the node's own rdmaregd.service.
+mode: sidecar
+
+image:
+  repository: localhost/rdmareg
+  tag: ""  # The chart's version.
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# A pod asks for a class as the resource DOMAIN/CLASS.
+domain: rdmareg.io
+
+# With none, there is one named `default`. Changes reach running nodes without a restart.
+classes: {}
+  # inference:
+  #   scope: namespace  # Who shares a tenant: container, pod (the default) or namespace.
+  #   slotsPerNic: 8    # How many can be requested on a node, for each NIC. The default is 64.
+  #   devices: [mlx5_0, mlx5_1]
+  #   limits:           # For each one requested. Any limit of the daemon's configuration.
+  #     bytes: 160Gi
+  #     hostBytes: 16Gi
+  #   maxNameTtl: 30m
+  #   keepGpuNames: true
+
+# For sidecar mode.
+daemon:
+  # The text of rdmareg.toml.
+  config: ""
+  # The NICs to open. Empty means all of them.
+  devices: []
+  # Where to serve Prometheus metrics on the node's network, such as "[::]:9747".
+  metrics: ""
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+
+plugin:
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
+
+# On the node.
+paths:
+  runtime: /run/rdmareg
+  state: /var/lib/rdmareg-device-plugin
+  devicePlugins: /var/lib/kubelet/device-plugins
+  podResources: /var/lib/kubelet/pod-resources
+
+# OnDelete or RollingUpdate. The default is OnDelete in sidecar mode, where replacing a node's pod
+# ends every key and name on it, and RollingUpdate in host mode.
+updateStrategy: ""
+
+priorityClassName: system-node-critical
+nodeSelector: {}
+affinity: {}
+tolerations:
+  - {operator: Exists, effect: NoSchedule}
+podAnnotations: {}
+podLabels: {}

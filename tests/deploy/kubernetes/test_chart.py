@@ -1,0 +1,190 @@
+"""The Helm chart, as Helm, our own programs and a real API server see it."""
+
+import contextlib
+import json
+import socket
+import ssl
+import subprocess
+import urllib.error
+import urllib.request
+
+import pytest
+import yaml
+
+from tests.deploy.kubernetes.chart import CHART, helm, render
+from tests.deploy.kubernetes.programs import program
+from tests.deploy.packages import VERSION, run
+from tests.support import DEADLINE, OUT, wait_until
+
+MODES = pytest.mark.parametrize("mode", ["sidecar", "host"])
+EVERYTHING = {
+    "domain": "example.com",
+    "classes": {
+        "plain": {},
+        "inference": {
+            "scope": "namespace", "slotsPerNic": 8, "devices": ["soft0"], "maxNameTtl": "30m",
+            "keepGpuNames": True, "limits": {"bytes": 2 << 40, "hostBytes": "16Mi", "names": 9}},
+    },
+    "daemon": {"config": '[host]\nadmit_unlisted = false  # "é"\n', "devices": ["soft"],
+               "metrics": 9747},
+    "paths": {"runtime": "/var/run/rdma reg"},
+    "imagePullSecrets": [{"name": "registry"}],
+    "nodeSelector": {"example.com/rdma": "true"},
+    "podLabels": {"team": "fabric"},
+    "podAnnotations": {"example.com/note": "a: b"},
+}
+
+
+def containers(daemon_set):
+    return {each["name"]: each for each in daemon_set["spec"]["template"]["spec"]["containers"]}
+
+
+@MODES
+def test_helm_lint_passes(mode):
+    for values in ({}, EVERYTHING):
+        done = helm("lint", "--strict", CHART, values={**values, "mode": mode})
+        assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_chart_has_the_projects_version():
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
+    assert chart["version"] == chart["appVersion"] == VERSION
+
+
+def test_an_upgrade_restarts_the_daemon_only_on_request():
+    def strategy(**values):
+        return render(**values)["DaemonSet"]["spec"]["updateStrategy"]["type"]
+
+    assert strategy() == "OnDelete"
+    assert strategy(updateStrategy="RollingUpdate") == strategy(mode="host") == "RollingUpdate"
+
+
+def test_host_mode_has_no_daemon_and_no_privileged_container():
+    (plugin,) = containers(render(mode="host")["DaemonSet"]).values()
+    assert plugin["command"] == ["/usr/bin/rdmareg-device-plugin"]
+    assert "privileged" not in plugin["securityContext"]
+
+
+@pytest.mark.parametrize("values, named", [
+    ({"mode": "both"}, "mode"),
+    ({"clases": {}}, "clases"),
+    ({"classes": {"Big": {}}}, "Big"),
+    ({"classes": {"a": {"scope": "node"}}}, "scope"),
+    ({"classes": {"a": {"limits": {"byte": 1}}}}, "byte"),
+    ({"classes": {"a": {"keepGpuNames": True}}}, "scope"),
+])
+def test_bad_values_are_refused(values, named):
+    done = helm("template", CHART, values=values)
+    assert done.returncode != 0 and named in done.stderr
+
+
+def test_our_programs_take_the_rendered_files(start_daemon, start_plugin, kubelet, enter):
+    files = render(**EVERYTHING)["ConfigMap"]["data"]
+    assert files["rdmareg.toml"] == EVERYTHING["daemon"]["config"]
+    start_plugin(start_daemon(files["rdmareg.toml"]), files["classes.toml"])
+    kubelet.wait_for_capacity(64, "example.com/plain")
+    kubelet.wait_for_capacity(8, "example.com/inference")
+
+    client = enter(kubelet.run("red", "worker", resource="example.com/inference"))
+    assert client.describe().tenant == "k8s:inference/red"
+    assert [client.quota()[name].limit for name in ("bytes", "host_bytes", "names")] == [
+        2 << 40, 16 << 20, 9]
+
+
+def test_our_programs_know_the_rendered_flags():
+    for container in containers(render(**EVERYTHING)["DaemonSet"]).values():
+        usage = run(OUT / container["command"][0].removeprefix("/usr/"), "--help")
+        for argument in container["args"]:
+            assert argument.partition("=")[0] + " " in usage
+
+
+class ApiServer:
+    """kube-apiserver and etcd on the loopback address."""
+
+    def __init__(self, folder, stack):
+        def start(name, *args):
+            with (folder / f"{name}.log").open("w") as log:
+                process = subprocess.Popen([program(name), *args], stdout=log, stderr=log,
+                                           cwd=folder, env={})
+            stack.callback(process.wait)
+            stack.callback(process.kill)
+            return process
+
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        self._url = f"https://127.0.0.1:{port}"
+        self._certificate = folder / "apiserver.crt"
+        (folder / "tokens").write_text("secret,admin,1,system:masters\n")
+        run("openssl", "genrsa", "-out", folder / "key", "2048")
+
+        # etcd wants a socket's name to look like a host and port.
+        start("etcd", "--data-dir=etcd", "--listen-peer-urls=unix://peers:0",
+              "--listen-client-urls=unix://clients:0", "--advertise-client-urls=unix://clients:0")
+        server = start(
+            "kube-apiserver", "--etcd-servers=unix://clients:0", "--bind-address=127.0.0.1",
+            "--advertise-address=127.0.0.1", f"--secure-port={port}", "--cert-dir=.",
+            "--endpoint-reconciler-type=none", "--token-auth-file=tokens", "--allow-privileged",
+            "--service-account-issuer=tests", "--service-account-key-file=key",
+            "--service-account-signing-key-file=key", "--service-cluster-ip-range=192.0.2.0/24")
+
+        def ready():
+            assert server.poll() is None, (folder / "kube-apiserver.log").read_text()[-4000:]
+            with contextlib.suppress(OSError):
+                return self.call("/api/v1/namespaces/kube-system")[0] == 200
+
+        wait_until(ready, "the API server", timeout=3 * DEADLINE)
+        self.kubeconfig = folder / "kubeconfig"
+        self.kubeconfig.write_text(json.dumps({
+            "apiVersion": "v1", "kind": "Config", "current-context": "c",
+            "clusters": [{"name": "c", "cluster": {
+                "server": self._url, "certificate-authority": str(self._certificate)}}],
+            "users": [{"name": "c", "user": {"token": "secret"}}],
+            "contexts": [{"name": "c", "context": {"cluster": "c", "user": "c"}}],
+        }))
+
+    def call(self, path, body=None):
+        """Returns the status and the answer."""
+        request = urllib.request.Request(
+            self._url + path, body and json.dumps(body).encode(),
+            {"Authorization": "Bearer secret", "Content-Type": "application/json"})
+        opener = urllib.request.build_opener(
+            urllib.request.ProxyHandler({}),
+            urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=self._certificate)))
+        try:
+            response = opener.open(request, timeout=DEADLINE)
+        except urllib.error.HTTPError as error:
+            response = error
+        with response:
+            return response.status, json.load(response)
+
+
+@pytest.fixture(scope="module")
+def api_server(tmp_path_factory):
+    with contextlib.ExitStack() as stack:
+        yield ApiServer(tmp_path_factory.mktemp("api"), stack)
+
+
+DAEMON_SETS = "/apis/apps/v1/namespaces/kube-system/daemonsets"
+
+
+@MODES
+def test_an_api_server_accepts_every_field(api_server, mode):
+    strictly = DAEMON_SETS + "?dryRun=All&fieldValidation=Strict"
+    daemon_set = render(**EVERYTHING, mode=mode)["DaemonSet"]
+    daemon_set["metadata"]["name"] = "dry-run"
+    status, answer = api_server.call(strictly, daemon_set)
+    assert status == 201, answer
+
+    containers(daemon_set)["plugin"]["securityContext"]["readOnlyRoot"] = True
+    status, answer = api_server.call(strictly, daemon_set)
+    assert status == 400 and "readOnlyRoot" in answer["message"]
+
+
+def test_helm_installs_and_upgrades_it(api_server):
+    for values, expected in [({}, ["daemon", "plugin"]), (EVERYTHING, ["daemon", "plugin"]),
+                             ({"mode": "host"}, ["plugin"])]:
+        done = helm("upgrade", "--install", "rdmareg", CHART, "--namespace=kube-system",
+                    values=values, kubeconfig=api_server.kubeconfig)
+        assert done.returncode == 0, done.stderr
+        assert list(containers(api_server.call(DAEMON_SETS + "/rdmareg")[1])) == expected
+    assert "rdmareg.io/default: 1" in done.stdout
