@@ -3,6 +3,8 @@
 #include <google/protobuf/util/message_differencer.h>
 #include <unistd.h>
 
+#include <set>
+
 #include "absl/algorithm/container.h"
 #include "absl/strings/match.h"
 #include "base/printable.h"
@@ -20,10 +22,14 @@ namespace {
 constexpr uint32_t kVersion = 1;
 constexpr size_t kMaxNameBytes = 512;
 
+// No tenant of the configuration has a ':' in its name.
+bool IsDeclared(const std::string& tenant) {
+  return absl::StrContains(tenant, ':') && !tenant.starts_with("uid:");
+}
+
 absl::Status CheckTenant(const v1::DeclaredTenant& tenant) {
   const std::string& name = tenant.name();
-  if (!absl::StrContains(name, ':') || name.starts_with("uid:") || name.size() > kMaxNameBytes ||
-      Printable(name) != name) {
+  if (!IsDeclared(name) || name.size() > kMaxNameBytes || Printable(name) != name) {
     return Error(Reason::kInvalid,
                  "cannot declare tenant %s; expected at most %d bytes of plain text that hold a "
                  "':' and do not start with \"uid:\"",
@@ -49,6 +55,17 @@ void Amend(const v1::DeclaredTenant& tenant, TenantPolicy& policy) {
         absl::Seconds(std::min<uint64_t>(tenant.max_name_ttl_seconds(), INT64_MAX));
   }
   for (const auto& [key, value] : tenant.labels()) policy.labels[key] = value;
+}
+
+// Whether a name has to go now that the container that made it has.
+bool EndsWithCreator(const NameInfo& name, const v1::DeclaredTenant& tenant) {
+  return absl::c_any_of(name.parts, [&](const PartTerms& part) {
+    const auto is_ours = [&](const std::string& gpu) {
+      return absl::EqualsIgnoreCase(gpu, part.gpu) || absl::EqualsIgnoreCase(gpu, part.pci_address);
+    };
+    return !part.host() &&
+           (!tenant.keep_gpu_names() || absl::c_any_of(tenant.lost_gpus(), is_ours));
+  });
 }
 
 }  // namespace
@@ -121,7 +138,6 @@ absl::Status Declarations::Check(const v1::Declaration& declaration) const {
 absl::Status Declarations::Apply(const v1::Declaration& declaration) {
   for (const v1::DeclaredTenant& tenant : declaration.tenants()) {
     host_.tenants.Declare(tenant.name(), [tenant](TenantPolicy& policy) { Amend(tenant, policy); });
-    tenants_.insert(tenant.name());
   }
   absl::Status result;
   std::map<std::string, std::string> obsolete = directories_;
@@ -149,7 +165,7 @@ absl::Status Declarations::Open(const v1::DeclaredDirectory& directory) {
 v1::DeclareResponse Declarations::Sweep(const v1::Declaration& declaration) {
   std::set<std::string> busy;
   for (const auto& client : host_.clients.All()) {
-    if (!tenants_.contains(client->tenant().name())) continue;
+    if (!IsDeclared(client->tenant().name())) continue;
     if (directories_.contains(client->directory())) {
       busy.insert(client->directory());
     } else {
@@ -159,18 +175,48 @@ v1::DeclareResponse Declarations::Sweep(const v1::Declaration& declaration) {
 
   v1::DeclareResponse response;
   response.mutable_directories_with_clients()->Add(busy.begin(), busy.end());
-  std::set<std::string> former = tenants_;
-  for (const v1::DeclaredTenant& tenant : declaration.tenants()) {
-    former.erase(tenant.name());
-    const std::shared_ptr<TenantState> state = host_.tenants.Find(tenant.name());
-    if (state && state->tenant->quota().used(Resource::kNames) > 0) {
-      response.add_tenants_with_names(tenant.name());
+  std::set<std::string> former;
+  for (const auto& state : host_.tenants.All()) {
+    const std::string& name = state->tenant->name();
+    if (!IsDeclared(name)) continue;
+    const auto tenant = absl::c_find_if(declaration.tenants(),
+                                        [&](const auto& each) { return each.name() == name; });
+    const bool wanted = tenant != declaration.tenants().end();
+    SweepNames(state, wanted ? &*tenant : nullptr);
+    if (!wanted) {
+      former.insert(name);
+    } else if (state->names->size() > 0) {
+      response.add_tenants_with_names(name);
     }
   }
-  for (const std::string& name : former) {
-    if (host_.tenants.Withdraw(name)) tenants_.erase(name);
-  }
+  for (const std::string& name : former) host_.tenants.Withdraw(name);
+  std::erase_if(removals_, [](const auto& entry) { return entry.second.expired(); });
   return response;
+}
+
+void Declarations::SweepNames(const std::shared_ptr<TenantState>& state,
+                              const v1::DeclaredTenant* tenant) {
+  // If the driver hangs, one task for each call would pile up behind it.
+  std::weak_ptr<void>& removal = removals_[state->tenant->name()];
+  if (!removal.expired()) return;
+
+  const auto doomed = std::make_shared<std::set<VersionId>>();
+  for (const NameInfo& name : state->names->List()) {
+    const bool orphaned = !directories_.contains(name.terms.origin);
+    if (tenant == nullptr || (orphaned && EndsWithCreator(name, *tenant))) {
+      doomed->insert(name.terms.version);
+    }
+  }
+  if (doomed->empty()) return;
+  removal = doomed;
+  const absl::Status why =
+      MakeError(Reason::kNotFound, tenant != nullptr && tenant->keep_gpu_names()
+                                       ? "its GPU was given to another tenant"
+                                       : "it went with the pod that made it");
+  state->tenant->workers().Post([state, doomed, why] {
+    state->names->RemoveIf(
+        [&](const NameInfo& name) { return doomed->contains(name.terms.version); }, why);
+  });
 }
 
 }  // namespace rdmareg

@@ -2,9 +2,8 @@
 #define RDMAREG_DAEMON_SERVICE_ADMIN_DECLARATIONS_H_
 
 #include <map>
-#include <set>
+#include <memory>
 #include <string>
-#include <utility>
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
@@ -14,6 +13,7 @@ namespace rdmareg {
 
 class Entrances;
 struct Host;
+struct TenantState;
 
 // Keeps the daemon in line with what an orchestrator has declared: see proto/declaration.proto.
 class Declarations {
@@ -36,6 +36,9 @@ class Declarations {
   absl::Status Apply(const v1::Declaration& declaration) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   absl::Status Open(const v1::DeclaredDirectory& directory) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   v1::DeclareResponse Sweep(const v1::Declaration& declaration) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  // `tenant` is null if it is no longer declared.
+  void SweepNames(const std::shared_ptr<TenantState>& state, const v1::DeclaredTenant* tenant)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
   Host& host_;
   Entrances& entrances_;
@@ -45,7 +48,8 @@ class Declarations {
   absl::Mutex mu_;
   v1::Declaration applied_ ABSL_GUARDED_BY(mu_);
   std::map<std::string, std::string> directories_ ABSL_GUARDED_BY(mu_);  // Each with its tenant.
-  std::set<std::string> tenants_ ABSL_GUARDED_BY(mu_);  // With former ones that are not empty yet.
+  // By tenant. Each lives as long as a task that removes some of its names.
+  std::map<std::string, std::weak_ptr<void>> removals_ ABSL_GUARDED_BY(mu_);
 };
 
 }  // namespace rdmareg

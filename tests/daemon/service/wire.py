@@ -24,8 +24,8 @@ def _generate_stubs():
     subprocess.run(
         ["protoc", f"--python_out={folder}", f"--grpc_out={folder}",
          "--plugin=protoc-gen-grpc=" + shutil.which("grpc_python_plugin"),
-         "proto/common.proto", "proto/endpoints.proto", "proto/names.proto",
-         "proto/registry.proto"], cwd=ROOT, check=True)
+         "proto/common.proto", "proto/declaration.proto", "proto/endpoints.proto",
+         "proto/names.proto", "proto/registry.proto"], cwd=ROOT, check=True)
     sys.path.insert(0, folder)
 
 

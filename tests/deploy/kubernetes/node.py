@@ -192,7 +192,8 @@ class Node:
         return "\n".join(f"--- {path}\n{path.read_text()[-6000:]}" for path in paths)
 
     def _create(self, namespace, name, spec):
-        pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"namespace": namespace, "name": name},
+        pod = {"apiVersion": "v1", "kind": "Pod",
+               "metadata": {"namespace": namespace, "name": name},
                "spec": {**spec, "hostNetwork": True}}  # The node has no network plugin.
         draft = self._folder / "draft"
         draft.write_text(json.dumps(pod))

@@ -147,9 +147,9 @@ class ApiServer:
         request = urllib.request.Request(
             self._url + path, body and json.dumps(body).encode(),
             {"Authorization": "Bearer secret", "Content-Type": "application/json"})
-        opener = urllib.request.build_opener(
-            urllib.request.ProxyHandler({}),
-            urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=self._certificate)))
+        trust = ssl.create_default_context(cafile=self._certificate)
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}),
+                                             urllib.request.HTTPSHandler(context=trust))
         try:
             response = opener.open(request, timeout=DEADLINE)
         except urllib.error.HTTPError as error:

@@ -111,7 +111,8 @@ def test_a_pods_life_beside_the_daemon_in_a_sidecar(node, peer):
     node.delete("worker")
     node.delete("intruder")
     node.wait_until(lambda: not ctl("tenants")["tenants"], "the tenants to go")
-    assert [ctl("status")[total] for total in ("clients", "regions", "endpoints", "bytes")] == [0] * 4
+    status = ctl("status")
+    assert [status[total] for total in ("clients", "regions", "endpoints", "bytes")] == [0] * 4
     assert not list(RUNTIME_DIR.glob("tenants/*"))
 
     node.delete("rdmareg")
