@@ -4,6 +4,7 @@ import pytest
 
 import rdmareg
 from tests.deploy.kubernetes.plugin import tenants
+from tests.names.test_store import Managed
 from tests.support import OUT, PAGE, pattern, wait_until
 
 NAMESPACE = 'classes.default.scope = "namespace"\n'
@@ -68,6 +69,29 @@ def test_a_namespaces_tenant_lasts_until_its_names_expire(daemon, start_plugin, 
     end(kubelet, pod)
     wait_until(lambda: not tenants(daemon), "the tenant to go")
     assert daemon.status()["names"] == 0
+
+
+@pytest.fixture
+def service():
+    """A daemon with a descriptor store, as in host mode. Only a class lets a tenant have names."""
+    with Managed() as daemon:
+        daemon.config_path.write_text("defaults.limits.names = 0")
+        daemon.ctl("reload")
+        yield daemon
+
+
+def test_a_hosts_daemon_keeps_names_through_its_restart(service, start_plugin, kubelet, enter):
+    start_plugin(service, NAMESPACE + "classes.default.limits.names = 1")
+    old = kubelet.run("red", "old")
+    with enter(old) as client:
+        publish(client, "weights")
+    end(kubelet, old)
+    service.restart()
+
+    client = enter(kubelet.run("red", "new", slots=["soft0-1"]))
+    with client.open("weights") as found:
+        assert bytes(found.memory) == pattern(PAGE)
+    client.remove("weights")
 
 
 def publish_on_gpus(spawn, pod, prefix=""):
