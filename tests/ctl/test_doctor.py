@@ -56,7 +56,7 @@ class FakeHost:
         self.write(f"{bridge}/config", bytes(config))
 
     def set_memlock(self, process, limit, capabilities=0):
-        self.write(f"proc/{process}/limits", f"Max locked memory         {limit}   {limit}  bytes\n")
+        self.write(f"proc/{process}/limits", f"Max locked memory  {limit}  {limit}  bytes\n")
         self.write(f"proc/{process}/status", f"Name:\tx\nCapEff:\t{capabilities:016x}\n")
 
     def examine(self, env=None, runtime_dir="/no/daemon"):

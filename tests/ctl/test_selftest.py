@@ -10,6 +10,7 @@ from tests.ctl.diagnostics import command, gpus, report, run
 from tests.support import DEADLINE
 
 QUICK = ("selftest", "--duration", "20ms", "--size", "100001")
+CONNECT = ("--connect", "127.0.0.1", "--port")
 STEPS = ["register", "connect", "write", "read", "measure", "release", "refuse"]
 
 
@@ -50,7 +51,8 @@ def test_it_passes_and_reports_enough_for_a_bug(daemon):
 
 def test_the_text_says_that_soft_proves_no_wire(daemon):
     text = daemon.ctl(*QUICK).stdout
-    assert all(word in text for word in [*STEPS, "Gbit/s", "no bytes crossed", "Passed on 1 device"])
+    for expected in *STEPS, "Gbit/s", "no bytes crossed", "Passed on 1 device":
+        assert expected in text
 
 
 def test_each_device_has_its_own_outcome(start_daemon, tmp_path):
@@ -98,7 +100,7 @@ def test_without_a_daemon_it_names_the_socket():
 
 def test_two_processes_meet_over_tcp(daemon):
     with listening(daemon, "--json") as (target, port):
-        result = report(daemon.runtime_dir, *QUICK, "--connect", "127.0.0.1", "--port", port)
+        result = report(daemon.runtime_dir, *QUICK, *CONNECT, port)
         assert_passed(result["trials"][0])
         assert json.loads(target.communicate(timeout=DEADLINE)[0])["ok"]
         assert target.returncode == 0
@@ -106,7 +108,7 @@ def test_two_processes_meet_over_tcp(daemon):
 
 def test_both_sides_fail_if_the_nics_cannot_reach_each_other(start_daemon):
     with listening(start_daemon()) as (target, port):
-        result = report(start_daemon().runtime_dir, *QUICK, "--connect", "127.0.0.1", "--port", port)
+        result = report(start_daemon().runtime_dir, *QUICK, *CONNECT, port)
         assert outcomes(result["trials"][0])[-1] == ("write", "peer")
         assert "the initiator reports" in target.communicate(timeout=DEADLINE)[1]
         assert target.returncode == 1
@@ -137,7 +139,7 @@ def test_connect_gives_up_where_nobody_listens(daemon):
 def test_two_daemons_on_two_nics(rxe1, start_daemon):
     near, far = start_daemon(devices=["rxe0"]), start_daemon(devices=[rxe1])
     with listening(far) as (target, port):
-        trial, = report(near.runtime_dir, *QUICK, "--connect", "127.0.0.1", "--port", port)["trials"]
+        trial, = report(near.runtime_dir, *QUICK, *CONNECT, port)["trials"]
         assert_passed(trial)
         assert "192.0.2.2" in trial["target"]["endpoint"]
         assert target.wait(DEADLINE) == 0

@@ -32,7 +32,8 @@ def describe_host(path):
                 f'<object type="PU" {own}/>{bridge(*map(bridge, switches), kind="0-1")}</object>')
 
     path.write_text('<?xml version="1.0" encoding="UTF-8"?>\n<topology version="2.0">'
-                    f'<object type="Machine" {sets(3)}>{package(0)}{package(1)}</object></topology>')
+                    f'<object type="Machine" {sets(3)}>{package(0)}{package(1)}</object>'
+                    '</topology>')
     return {"HWLOC_XMLFILE": str(path)}
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import OUT, wait_until
+from tests.support import DEADLINE, OUT, wait_until
 
 NEEDS_DMABUF = "Regions.ASliceOfADmaBufOutlivesItsDescriptor"
 NEEDS_NO_DMABUF = "Regions.ANicWithoutDmaBufSupportSaysSo"
@@ -31,43 +31,49 @@ def ip(*args):
     subprocess.run(["ip", *args], check=True)
 
 
-def devices(daemon):
-    return {device["name"]: device for device in daemon.json("devices")["devices"]}
+def devices(client):
+    return {device.name: device for device in client.describe().devices}
 
 
-def test_the_daemon_follows_a_ports_state_addresses_and_mtu(daemon):
+def test_the_daemon_follows_a_ports_state_addresses_and_mtu(client):
     def port():
-        return devices(daemon)["rxe0"]["ports"][0]
+        return devices(client)["rxe0"].ports[0]
 
     ip("link", "set", "rdma0", "down")
     try:
-        wait_until(lambda: devices(daemon)["rxe0"]["health"] == "down", "rxe0 to be down")
-        assert port()["interface"] == "rdma0"
+        wait_until(lambda: devices(client)["rxe0"].health == "down", "rxe0 to be down")
+        assert port().interface == "rdma0"
     finally:
         ip("link", "set", "rdma0", "up")
-    wait_until(lambda: port()["active"] and "192.0.2.1" in port()["addresses"], "rxe0 to be up")
+    wait_until(lambda: port().active and "192.0.2.1" in port().addresses, "rxe0 to be up")
 
     ip("address", "add", "198.51.100.7/32", "dev", "rdma0")
     try:
-        wait_until(lambda: "198.51.100.7" in port()["addresses"], "the new address")
+        wait_until(lambda: "198.51.100.7" in port().addresses, "the new address")
     finally:
         ip("address", "delete", "198.51.100.7/32", "dev", "rdma0")
 
     mtu = Path("/sys/class/net/rdma0/mtu").read_text().strip()
-    was = port()["mtu"]
+    was = port().mtu
     ip("link", "set", "rdma0", "mtu", "1280" if was != 1024 else "4200")
     try:
-        wait_until(lambda: port()["mtu"] != was, "the new MTU")
+        wait_until(lambda: port().mtu != was, "the new MTU")
     finally:
         ip("link", "set", "rdma0", "mtu", mtu)
 
 
-def test_a_nic_that_appears_is_picked_up_and_can_go_again(start_daemon):
-    daemon = start_daemon(devices=())
-    for _ in range(2):
+def test_a_nic_that_appears_is_picked_up_and_can_go_while_in_use(start_daemon):
+    import rdmareg
+
+    with rdmareg.connect(str(start_daemon(devices=()).client_dir)) as client:
         subprocess.run("rdma link add rxe1 type rxe netdev rdma1".split(), check=True)
         try:
-            wait_until(lambda: "rxe1" in devices(daemon), "rxe1 to be picked up")
+            wait_until(lambda: "rxe1" in devices(client), "rxe1 to be picked up")
+            lease = client.allocate(4096, devices=["rxe1"])
         finally:
-            subprocess.run("rdma link delete rxe1".split(), check=True, timeout=60)
-        wait_until(lambda: devices(daemon).keys() == {"rxe0"}, "rxe1 to go")
+            # The kernel finishes this only once the daemon has closed the device.
+            subprocess.run("rdma link delete rxe1".split(), check=True, timeout=DEADLINE)
+        wait_until(lambda: devices(client).keys() == {"rxe0"}, "rxe1 to go")
+        with pytest.raises(rdmareg.Error) as failure:
+            lease.segments()
+        assert failure.value.reason == "revoked"
