@@ -4,11 +4,13 @@ import argparse
 import collections
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
 import urllib.parse
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -31,30 +33,35 @@ def summary(counts: collections.Counter[str]) -> str:
     return f"{counts['passed']} passed, {counts['failed']} failed{skipped}"
 
 
+def split(tests: list[str], count: int) -> list[list[str]]:
+    """The tests' files, in at most `count` lists with about as many tests each."""
+    sizes = collections.Counter(test.partition("::")[0] for test in tests)
+    shares: list[list[str]] = [[] for _ in range(count)]
+    for file, _ in sizes.most_common():
+        min(shares, key=lambda share: sum(sizes[name] for name in share)).append(file)
+    return [sorted(share) for share in shares if share]
+
+
 class Run:
     def __init__(self, options: argparse.Namespace, results: Path) -> None:
         self.paths: list[str] = options.paths
         self.flags = [f"--config={options.config}"] if options.config else []
         self.slow = options.all or any(not Path(path).is_dir() for path in self.paths)
         self.results = results
-        self.total: collections.Counter[str] = collections.Counter()
-        self.lines: list[str] = []
-        self.started = time.monotonic()
+        self.steps: list[tuple[str, float, collections.Counter[str]]] = []
 
-    def record(self, name: str, succeeded: bool, reports: list[Path]) -> None:
+    def record(self, name: str, started: float, succeeded: bool, reports: list[Path]) -> None:
         counts = collections.Counter(
             outcome(case) for report in reports if report.exists()
             for case in ElementTree.parse(report).iter("testcase"))
         if not succeeded and not counts["failed"]:
             counts["failed"] = 1  # A build error or a crash, which no case reports.
-        self.total += counts
-        now = time.monotonic()
-        self.lines.append(f"  {name:8} {now - self.started:4.0f} s  ({summary(counts)})")
-        self.started = now
+        self.steps.append((name, time.monotonic() - started, counts))
 
-    def build(self) -> bool:
-        succeeded = subprocess.call(["./dev", "build", *self.flags]) == 0
-        self.record("build", succeeded, [])
+    def prepare(self, name: str, *command: str) -> bool:
+        started = time.monotonic()
+        succeeded = subprocess.call(command) == 0
+        self.record(name, started, succeeded, [])
         return succeeded
 
     def bazel(self) -> None:
@@ -62,6 +69,7 @@ class Run:
                    if next(Path(path).rglob("BUILD.bazel"), None)]
         if not targets:
             return
+        started = time.monotonic()
         events = self.results / "events.json"
         status = subprocess.call(
             ["bazel", "test", "--keep_going", f"--build_event_json_file={events}", *self.flags,
@@ -71,34 +79,51 @@ class Run:
             for line in (events.read_text().splitlines() if events.exists() else [])
             for output in json.loads(line).get("testResult", {}).get("testActionOutput", [])
             if output["name"] == "test.xml"]
-        self.record("bazel", status in (0, BAZEL_FOUND_NOTHING), reports)
+        self.record("bazel", started, status in (0, BAZEL_FOUND_NOTHING), reports)
 
-    def selection(self, mark: str) -> list[str] | None:
-        """The command that runs the tests with this mark, if there are any."""
-        command = [*PYTEST, "-m", mark if self.slow else f"{mark} and not slow", *self.paths]
-        listing = subprocess.run([*command, "--collect-only"], capture_output=True)
-        return None if listing.returncode == PYTEST_FOUND_NOTHING else command
+    def selecting(self, mark: str) -> list[str]:
+        return [*PYTEST, "-m", mark if self.slow else f"{mark} and not slow",
+                "--continue-on-collection-errors"]
 
-    def package(self) -> None:
-        if not self.flags and self.selection("packaged"):
-            self.record("package", subprocess.call(["./dev", "package"]) == 0, [])
+    def tests(self, mark: str) -> list[str]:
+        listing = subprocess.run([*self.selecting(mark), "--collect-only", *self.paths],
+                                 capture_output=True, text=True)
+        return re.findall(r"(?m)^tests/\S+\.py::.*", listing.stdout)
 
-    def fetch_kubelet(self) -> None:
-        if self.slow and self.selection("kubelet"):
-            fetch = [sys.executable, "-m", "tests.deploy.kubernetes.programs"]
-            self.record("kubelet", subprocess.call(fetch) == 0, [])
-
-    def pytest(self, machine: str) -> None:
-        command = self.selection(machine)
-        if not command:
-            return
-        print(f"dev: end-to-end tests: {machine}", file=sys.stderr, flush=True)
+    def pytest(self, name: str, machine: str, paths: list[str]) -> None:
+        started = time.monotonic()
+        report = self.results / f"{name}.xml"
+        command = [*self.selecting(machine), f"--junitxml={report}", *paths]
         if machine in GUESTS:
             boot = ["./dev", "vm", "--no-build", *GUESTS[machine], "--share", str(self.results)]
             command = boot + command
-        report = self.results / f"{machine}.xml"
-        status = subprocess.call([*command, f"--junitxml={report}"], stdin=subprocess.DEVNULL)
-        self.record(machine, status == 0, [report])
+        print(f"[{name}] starting", flush=True)
+        with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE,
+                              stderr=subprocess.STDOUT, text=True, errors="replace") as process:
+            for line in process.stdout or ():
+                print(f"[{name}] {line}", end="", flush=True)
+        self.record(name, started, process.returncode in (0, PYTEST_FOUND_NOTHING), [report])
+
+    def end_to_end(self) -> None:
+        if not self.flags and self.tests("packaged"):
+            self.prepare("package", "./dev", "package")
+        if self.slow and self.tests("kubelet"):
+            self.prepare("kubelet", sys.executable, "-m", "tests.deploy.kubernetes.programs")
+        # An emulated guest keeps about one processor busy, so several run side by side.
+        width = min(len(os.sched_getaffinity(0)), 4)
+        jobs = []
+        for machine in GUESTS:
+            # A guest is given only its own files, since collecting the rest is slow there.
+            shares = split(self.tests(machine), width if machine == "guest" else 1)
+            if shares and any("::" in path for path in self.paths):
+                shares = [self.paths]
+            for number, share in enumerate(shares, 1):
+                jobs.append((f"{machine}-{number}" if len(shares) > 1 else machine, machine, share))
+        # The host collects everything, so it reports a file that cannot be imported.
+        jobs.insert(0, ("host", "host", self.paths))
+        with ThreadPoolExecutor(width) as pool:
+            for job in [pool.submit(self.pytest, *job) for job in jobs]:
+                job.result()
 
 
 def main() -> int:
@@ -115,14 +140,15 @@ def main() -> int:
 
     with tempfile.TemporaryDirectory(prefix="rdmareg-results-") as results:
         run = Run(options, Path(results))
-        if run.build():
+        if run.prepare("build", "./dev", "build", *run.flags):
             run.bazel()
-            run.package()
-            run.fetch_kubelet()
-            for machine in ("host", *GUESTS):
-                run.pytest(machine)
-    print("", *run.lines, summary(run.total), sep="\n")
-    return 1 if run.total["failed"] or not run.total else 0
+            run.end_to_end()
+    print()
+    for name, seconds, counts in run.steps:
+        print(f"  {name:8} {seconds:4.0f} s" + (f"  ({summary(counts)})" if counts else ""))
+    total = sum((counts for _, _, counts in run.steps), collections.Counter[str]())
+    print(summary(total))
+    return 1 if total["failed"] or not total else 0
 
 
 if __name__ == "__main__":

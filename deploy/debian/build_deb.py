@@ -47,7 +47,8 @@ class Package:
 
 def libraries_needed(programs: list[Path], scratch: Path) -> str:
     (scratch / "debian").mkdir()
-    (scratch / "debian/control").touch()  # dpkg-shlibdeps insists on a source package.
+    (scratch / "debian/control").touch()  # dpkg-shlibdeps insists on a source package...
+    (scratch / "root/DEBIAN").mkdir()  # ...and knows the programs' own package by this.
     return output("dpkg-shlibdeps", "--warnings=0", "-O", *programs, cwd=scratch).partition("=")[2]
 
 
@@ -68,6 +69,7 @@ def add_contents(package: Package, products: Path) -> list[Path]:
         "systemd/*.conf": "usr/lib/sysusers.d",
         "library/*.pc": f"{lib}/pkgconfig",
         "library/*.cmake": f"{lib}/cmake/rdmareg",
+        "monitoring/*": "usr/share/rdmareg/monitoring",
         "rdmareg.toml": "etc/rdmareg",
     }.items():
         for source in DEPLOY.glob(pattern):

@@ -26,9 +26,9 @@ class Help:
         return [(term.strip(), " ".join("".join(rest).split())) for term, *rest in parts]
 
     def options(self) -> str:
+        entries = self._entries("Positionals") + self._entries("Options")
         return "\n".join(f".TP\n\\fB{roff(term)}\\fR\n{roff(meaning)}"
-                         for term, meaning in self._entries("Positionals") + self._entries("Options")
-                         if not (self._path and "--help" in term))
+                         for term, meaning in entries if not (self._path and "--help" in term))
 
     def commands(self) -> str:
         lines = []

@@ -120,13 +120,12 @@ def main(products: Path, dist: Path) -> None:
         "config": descriptor("config.v1+json", config),
         "layers": [descriptor("layer.v1.tar+gzip", packed)],
     })
-    names = {"io.containerd.image.name": REFERENCE, "org.opencontainers.image.ref.name": VERSION}
+    named = descriptor("manifest.v1+json", manifest)
+    named["annotations"] = {"io.containerd.image.name": REFERENCE,
+                            "org.opencontainers.image.ref.name": VERSION}
     files = {blob_path(blob): blob for blob in (packed, config, manifest)}
     files["oci-layout"] = encode({"imageLayoutVersion": "1.0.0"})
-    files["index.json"] = encode({
-        "schemaVersion": 2,
-        "manifests": [{**descriptor("manifest.v1+json", manifest), "annotations": names}],
-    })
+    files["index.json"] = encode({"schemaVersion": 2, "manifests": [named]})
     files["manifest.json"] = encode(
         [{"Config": blob_path(config), "RepoTags": [REFERENCE], "Layers": [blob_path(packed)]}])
     path = dist / f"rdmareg-{VERSION}-{architecture}.oci.tar"

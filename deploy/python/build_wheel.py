@@ -93,10 +93,11 @@ def build_wheel(wheel_directory: str, config_settings: object = None,
     # pip's clone is temporary, so neither a server nor its outputs should outlive this call.
     with tempfile.TemporaryDirectory() as scratch:
         if subprocess.call(["bazel", "--batch", f"--output_base={scratch}/base", "build",
-                            f"--symlink_prefix={scratch}/", "--experimental_no_product_name_out_symlink",
+                            "--experimental_convenience_symlinks=ignore",
                             f"//client:{LIBRARY}"], cwd=ROOT):
             sys.exit(f"The library did not build. {remedy}")
-        return write_wheel(Path(scratch, "bin/client", LIBRARY), Path(wheel_directory)).name
+        library, = Path(scratch).glob(f"base/execroot/*/bazel-out/*/bin/client/{LIBRARY}")
+        return write_wheel(library, Path(wheel_directory)).name
 
 
 def build_sdist(sdist_directory: str, config_settings: object = None) -> str:

@@ -111,7 +111,7 @@ class Peer:
     def _introduce(self, rdmareg, theirs):
         ours = self.open(theirs.transport)
         self.connect(theirs.gid, theirs.qp_number, theirs.psn, theirs.mtu, theirs.lid)
-        return rdmareg.Address(gid=ours.gid.packed, qp_number=ours.qpn, psn=ours.psn, mtu=ours.mtu,
+        return rdmareg.Address(gid=ours.gid, qp_number=ours.qpn, psn=ours.psn, mtu=ours.mtu,
                                lid=ours.lid, transport=theirs.transport)
 
     def _put(self, operation, data, address, rkey, immediate):

@@ -1,0 +1,152 @@
+"""Each way of installing rdmareg does the main job, outside the checkout."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import sys
+import tarfile
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.deploy.packages import CONSUMER, MAIN_JOB_DONE, VERSION, package, run
+from tests.support import OUT, ROOT
+
+pytestmark = pytest.mark.packaged
+
+
+@pytest.fixture(scope="module")
+def usr(tmp_path_factory):
+    """The .deb's /usr, unpacked elsewhere. The guest's tests install it for real."""
+    root = tmp_path_factory.mktemp("deb")
+    run("dpkg-deb", "-x", package("deb"), root)
+    return root / "usr"
+
+
+@pytest.fixture
+def project(tmp_path):
+    return shutil.copytree(CONSUMER, tmp_path / "project")
+
+
+def main_job(daemon, *command, **variables):
+    return run(*command, cwd="/", env={"RDMAREG_DIR": str(daemon.client_dir), **variables})
+
+
+def python_with(requirement, folder):
+    run(sys.executable, "-m", "venv", "--without-pip", folder)
+    # Debian's pip runs straight from its wheel, which saves installing it.
+    pip, = Path("/usr/share/python-wheels").glob("pip-*.whl")
+    run(folder / "bin/python", pip / "pip", "install", "--no-index", requirement, cwd="/")
+    return folder / "bin/python"
+
+
+def test_a_cmake_project(daemon, usr, project):
+    run("cmake", "-S", project, "-B", project / "build", f"-DCMAKE_PREFIX_PATH={usr}")
+    run("cmake", "--build", project / "build")
+    assert main_job(daemon, project / "build/main") == MAIN_JOB_DONE
+
+
+def test_pkg_config(daemon, usr, project):
+    description, = usr.glob("lib/*/pkgconfig/rdmareg.pc")
+    assert run("pkg-config", "--modversion", description).strip() == VERSION
+    flags = run("pkg-config", "--cflags", "--libs", description).split()
+    run("clang++", "-std=c++20", "main.cc", *flags, "-o", "main", cwd=project)
+    library_path = str(description.parents[1])
+    assert main_job(daemon, project / "main", LD_LIBRARY_PATH=library_path) == MAIN_JOB_DONE
+
+
+def test_the_wheel_in_a_clean_environment(daemon, project):
+    python = python_with(package("wheel"), project / "venv")
+    assert main_job(daemon, python, project / "main.py") == MAIN_JOB_DONE
+
+
+def test_the_wheel_needs_nothing_that_rhel_9_or_ubuntu_22_04_lacks(tmp_path):
+    assert "-py3-none-manylinux_2_34_" in package("wheel").name
+    with zipfile.ZipFile(package("wheel")) as wheel:
+        assert "rdmareg/py.typed" in wheel.namelist()
+        headers = run("objdump", "-p", wheel.extract("rdmareg/librdmareg.so.1", tmp_path))
+    for library in re.findall(r"NEEDED +(\S+)", headers):
+        assert re.match(r"(libc|libm|libgcc_s|libstdc\+\+|ld-linux.*)\.so", library)
+    assert max(map(int, re.findall(r" GLIBC_2\.(\d+)", headers))) <= 34
+    assert max(map(int, re.findall(r" GLIBCXX_3\.4\.(\d+)", headers))) <= 29
+
+
+@pytest.mark.slow
+def test_pip_install_from_a_git_url(daemon, project):
+    python = python_with(f"git+file://{ROOT}", project / "venv")
+    assert main_job(daemon, python, project / "main.py") == MAIN_JOB_DONE
+
+
+@pytest.mark.slow
+def test_a_bazel_project_that_depends_on_a_git_url(daemon, project):
+    commit = run("git", "rev-parse", "HEAD", cwd=ROOT).strip()
+    # Like ours, this workspace supplies what Bazel would otherwise download for itself.
+    shutil.copytree(ROOT / "third_party/bazel", project / "third_party/bazel")
+    offline = (ROOT / "WORKSPACE").read_text().replace('"rdmareg"', '"consumer"')
+    (project / "WORKSPACE").write_text(f"""{offline}
+load("@bazel_tools//tools/build_defs/repo:git.bzl", "git_repository")
+
+git_repository(name = "rdmareg", remote = "file://{ROOT}", commit = "{commit}")
+""")
+    run("bazel", "--batch", f"--output_base={project.parent}/base", "build", "//:main", cwd=project)
+    assert main_job(daemon, project / "bazel-bin/main") == MAIN_JOB_DONE
+
+
+def test_the_image_is_whole_and_its_programs_run_with_nothing_else(tmp_path):
+    with tarfile.open(package("image")) as image:
+        def blob(descriptor):
+            data = image.extractfile("blobs/" + descriptor["digest"].replace(":", "/")).read()
+            assert f"sha256:{hashlib.sha256(data).hexdigest()}" == descriptor["digest"]
+            assert len(data) == descriptor["size"]
+            return data
+
+        manifest = json.loads(blob(json.load(image.extractfile("index.json"))["manifests"][0]))
+        entrypoint, = json.loads(blob(manifest["config"]))["config"]["Entrypoint"]
+        (tmp_path / "layer").write_bytes(blob(manifest["layers"][0]))
+    run("tar", "-xf", "layer", cwd=tmp_path)
+    assert list(tmp_path.glob("usr/lib/*/libibverbs/libmlx5-*.so"))
+    as_root = [] if os.geteuid() == 0 else ["unshare", "--map-root-user"]
+    for program in {entrypoint, *(f"/usr/bin/{path.name}" for path in OUT.glob("bin/*"))}:
+        assert VERSION in run(*as_root, "/usr/sbin/chroot", tmp_path, program, "--version")
+
+
+def test_everything_has_the_one_version(usr):
+    assert run("dpkg-deb", "-f", package("deb"), "Version").strip() == VERSION
+    for name in ("rdmaregd", "rdmaregctl"):
+        assert run(usr / "bin" / name, "--version").split() == [name, VERSION]
+
+
+def test_the_manual_pages_are_sound_and_name_every_option_and_command(usr):
+    def page(name):
+        path, = usr.glob(f"share/man/man?/{name}.?.gz")
+        return run("sh", "-c", 'man --warnings -l "$0" 2>&1', path, env={"MANWIDTH": "200"})
+
+    for name in ("rdmaregd", "rdmaregctl", "rdmareg.toml"):
+        assert "warning:" not in page(name)
+    for name in ("rdmaregd", "rdmaregctl"):
+        words = re.findall(r"(?m)^  (?:-\w,)?([a-z-]+)", run(usr / "bin" / name, "--help"))
+        assert words and set(words) <= set(re.findall(r"[a-z-]+", page(name)))
+    assert "revoke region" in page("rdmaregctl")
+
+
+@pytest.mark.parametrize("line, expected", [
+    ("rdmaregctl sta", ["status"]),
+    ("rdmaregctl --json revoke ", ["client", "region", "tenant"]),
+    ("rdmaregctl status --js", ["--json"]),
+    ("rdmaregd --runt", ["--runtime-dir"]),
+    ("rdmaregd --device so", ["soft"]),
+])
+def test_completion(usr, line, expected):
+    script = """source "$0"; COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1))
+        _rdmareg "$1" "${@: -1}" "${@: -2:1}"; echo "${COMPREPLY[@]}" """
+    offered = run("bash", "-c", script, usr / "share/bash-completion/completions/rdmaregctl",
+                  *line.split(" "), env={"PATH": f"{usr}/bin:/usr/bin:/bin"})
+    assert offered.split() == expected
+
+
+def test_the_service_is_sandboxed():
+    run("systemd-analyze", "security", "--offline=true", "--threshold=25",
+        ROOT / "deploy/systemd/rdmaregd.service")
