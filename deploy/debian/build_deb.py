@@ -14,6 +14,7 @@ from manual import Help, roff
 
 DEPLOY = Path(__file__).resolve().parents[1]
 ROOT = DEPLOY.parent
+COMPILED_IN = ("libcli11-dev", "libnghttp2-dev", "libprotobuf-c-dev", "nlohmann-json3-dev")
 
 
 def output(*command: str | Path, cwd: Path | None = None) -> str:
@@ -80,7 +81,10 @@ def add_contents(package: Package, products: Path) -> list[Path]:
         package.text(DEPLOY / "completion/rdmareg.bash",
                      f"usr/share/bash-completion/completions/{name}")
     package.text(DEPLOY / "debian/default", "etc/default/rdmareg")
-    shutil.copyfile(ROOT / "LICENSE", package.place("usr/share/doc/rdmareg/copyright"))
+    package.text(DEPLOY / "debian/copyright", "usr/share/doc/rdmareg/copyright")
+    for name in COMPILED_IN:
+        shutil.copyfile(f"/usr/share/doc/{name}/copyright",
+                        package.place(f"usr/share/doc/rdmareg/licenses/{name}"))
     return programs
 
 

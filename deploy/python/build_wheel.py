@@ -25,6 +25,7 @@ ROOT = Path(__file__).resolve().parents[2]
 VERSION = (ROOT / "VERSION").read_text().strip()
 NAME = f"rdmareg-{VERSION}"
 LIBRARY = "librdmareg.so.1"
+COMPILED_IN = ("libnghttp2-dev", "libprotobuf-c-dev")
 
 # The newest symbol versions that RHEL 9 has. Ubuntu 22.04 has them all too.
 MANYLINUX = "manylinux_2_34"
@@ -66,6 +67,9 @@ def write_wheel(library: Path, folder: Path) -> Path:
 
     info = f"{NAME}.dist-info"
     files[f"{info}/LICENSE"] = (ROOT / "LICENSE").read_bytes()
+    for name in COMPILED_IN:
+        if (terms := Path("/usr/share/doc", name, "copyright")).exists():
+            files[f"{info}/LICENSE.{name}"] = terms.read_bytes()
     files[f"{info}/METADATA"] = metadata()
     files[f"{info}/WHEEL"] = (
         f"Wheel-Version: 1.0\nGenerator: rdmareg\nRoot-Is-Purelib: false\nTag: {tag}\n".encode())

@@ -17,9 +17,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 GUEST_FAILED = 125
+BOOT_ATTEMPTS = 3
 STREAMS = ("stdin", "stdout", "stderr")
 PASSED_VARIABLES = ("PATH", "HOME", "LANG", "LC_*", "TERM", "CI", "LD_LIBRARY_PATH", "PYTHON*",
                     "PYTEST_ADDOPTS", "RDMAREG_*", "*SAN_OPTIONS", "XDG_CACHE_HOME")
+# An emulated guest on a busy host can be slow without being broken.
+KERNEL_OPTIONS = ("console=ttyS0", "quiet", "panic=-1", "oops=panic", "mitigations=off",
+                  "no_timer_check", "systemd.default_timeout_start_sec=15min")
 KVM = ["-accel", "kvm", "-cpu", "host"]
 TCG = ["-accel", "tcg,thread=multi", "-cpu", "max"]
 
@@ -47,7 +51,7 @@ def qemu(kit: Path, accelerator: list[str], memory: str) -> list[str]:
     return ["setpriv", "--pdeathsig", "KILL", "qemu-system-x86_64", *accelerator,
             "-nodefaults", "-display", "none", "-no-reboot", "-smp", str(cpus), "-m", memory,
             "-kernel", str(kit / "vmlinuz"),
-            "-append", "console=ttyS0 quiet panic=-1 oops=panic mitigations=off no_timer_check"]
+            "-append", " ".join(KERNEL_OPTIONS)]
 
 
 def boots_under_kvm(kit: Path) -> bool:
@@ -127,7 +131,11 @@ def relay_output(port: socket.socket, fd: int, mark: bytes) -> int | None:
     return None
 
 
-def run(kit: Path, options: argparse.Namespace, job: Path) -> int:
+class BootFailed(Exception):
+    """The guest died before the command began."""
+
+
+def attempt(kit: Path, options: argparse.Namespace, job: Path) -> int | None:
     end = secrets.token_hex(16)
     write_job(job, kit, options, end)
     command = [*qemu(kit, accelerator(kit), options.memory), "-initrd", str(kit / "initrd"),
@@ -147,6 +155,8 @@ def run(kit: Path, options: argparse.Namespace, job: Path) -> int:
         try:
             for port in theirs:
                 port.close()
+            if not ours[1].recv(1):
+                raise BootFailed
             threading.Thread(target=send_input, args=[ours[0]], daemon=True).start()
             mark = b"\xff" + end.encode()
             errors = pool.submit(relay_output, ours[2], 2, mark)
@@ -155,11 +165,21 @@ def run(kit: Path, options: argparse.Namespace, job: Path) -> int:
         finally:
             guest.kill()
             guest.wait()
-    if status is None:
-        console = (job / "console").read_text(errors="replace")[-8000:]
-        print(f"dev: the guest stopped before the command ended:\n{console}", file=sys.stderr)
-        return GUEST_FAILED
     return status
+
+
+def run(kit: Path, options: argparse.Namespace, job: Path) -> int:
+    # Under load, QEMU's emulated processors now and then race the booting kernel as it patches its
+    # own code, which ends in an int3 oops.
+    for _ in range(BOOT_ATTEMPTS):
+        with contextlib.suppress(BootFailed):
+            status = attempt(kit, options, job)
+            if status is not None:
+                return status
+            break
+    console = (job / "console").read_text(errors="replace")[-8000:]
+    print(f"dev: the guest stopped before the command ended:\n{console}", file=sys.stderr)
+    return GUEST_FAILED
 
 
 def main() -> int:

@@ -11,6 +11,7 @@ mkfifo -m 666 stdout stderr
 cat stdout >"$(port stdout)" &
 cat stderr >"$(port stderr)" &
 exec 3>stdout 4>stderr
+printf . >&3 # Tells the host that the boot has succeeded.
 
 ulimit -H -n 524288
 # shellcheck disable=SC2002
