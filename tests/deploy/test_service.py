@@ -91,6 +91,7 @@ def test_installing_starts_a_daemon_with_no_privilege_that_moves_bytes(workload)
     assert "librdmareg.so.1" in run("ldconfig", "-p")
 
 
+@pytest.mark.slow
 def test_a_reload_applies_a_good_file_refuses_a_bad_one_and_keeps_the_keys(workload):
     CONFIGURATION.write_text('[defaults]\nlimits.bytes = "1MiB"\n')
     run("systemctl", "reload", "rdmaregd")
@@ -107,6 +108,7 @@ def test_after_a_restart_the_workload_learns_of_it_and_recovers(workload):
     assert os.stat("/run/rdmareg/client").st_ino == directory  # Containers have it mounted.
 
 
+@pytest.mark.slow
 def test_a_client_starts_a_stopped_daemon(peer):
     run("systemctl", "stop", "rdmaregd.service")
     assert (show("ActiveState"), show("Result")) == ("inactive", "success")
@@ -123,6 +125,7 @@ def test_the_watchdog_is_fed_and_replaces_a_daemon_that_hangs(workload):
     workload.recover()
 
 
+@pytest.mark.slow
 def test_an_upgrade_leaves_the_daemon_and_its_configuration_alone(workload, tmp_path):
     run("dpkg-deb", "--raw-extract", package("deb"), tmp_path / "next")
     control = tmp_path / "next/DEBIAN/control"
