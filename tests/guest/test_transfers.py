@@ -79,7 +79,7 @@ def test_pyverbs_exchanges_writes_reads_and_sends(daemon):
     with connect(daemon) as client, Context(name="rxe0") as context:
         endpoint = client.endpoint("rdma0", psn=PyverbsPeer.PSN, **PATIENT)
         peer = PyverbsPeer(context, endpoint.address.ip, endpoint.address.qp_number)
-        endpoint.connect(Address.from_ip("192.0.2.1", peer.qp.qp_num, PyverbsPeer.PSN))
+        endpoint.connect(Address.from_ip("192.0.2.1", peer.qp.qp_num, PyverbsPeer.PSN, mtu=1024))
         theirs, ours = pattern(4096, 1), pattern(4096, 2)
         peer.mr.write(theirs, 4096)
         remote = Remote.from_segments([(peer.mr.buf, 4096, peer.mr.rkey)], "rw")
@@ -134,14 +134,17 @@ def test_a_link_flap_gives_events_and_an_error_and_then_endpoints_connect_again(
             await_event("port_down")
             with fails("unavailable", "down"):
                 client.endpoint(rxe1)
-            # On one host the packets would get through without the link.
+            # As a network manager does. The kernel by itself keeps an IPv4 address and its GID.
+            ip("address flush dev rdma1")
             await_event("endpoint_failed")
             with fails("peer", "did not answer"):
                 a.write(source, target.remote(), 8).wait()
             assert "192.0.2.2 has gone" in b.query().failure.message
         finally:
+            ip("address replace 192.0.2.2/24 dev rdma1")
             ip("link set rdma1 up")
         await_event("port_up")
+        wait_until(lambda: all(device.health == "healthy" for device in client.devices()))
         wait_until(lambda: "192.0.2.2" in client.devices()[1].ports[0].addresses)
 
         rejoin(a, b)
