@@ -18,7 +18,8 @@ pytestmark = [
     pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="PyTorch is not installed"),
     pytest.mark.usefixtures("isolated"),
 ]
-needs_cupy = pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="CuPy is not installed")
+needs_cupy = pytest.mark.skipif(not importlib.util.find_spec("cupy"),
+                                reason="CuPy is not installed")
 allocators = pytest.mark.parametrize(
     "allocator", ["backend:native", "expandable_segments:True", "backend:cudaMallocAsync"])
 

@@ -15,7 +15,8 @@ LONG = 3 * PART + 1000
 @pytest.mark.host
 @pytest.mark.parametrize("size", [100, LONG, pytest.param(PART + 1000, marks=pytest.mark.guest)])
 def test_heap_memory_is_written_and_read(client, size):
-    (endpoint, _other), far = loopback(client), client.allocate(size + 20, "rw")
+    endpoint, _other = loopback(client)
+    far = client.allocate(size + 20, "rw")
     heap = bytearray(size + 2)
     lease = client.register(heap)
     heap[1:-1] = pattern(size)
@@ -44,7 +45,8 @@ def test_a_receive_changes_only_what_arrived(client):
 
 
 def test_an_atomic_returns_its_old_value_to_the_heap(client):
-    (endpoint, _other), counter, old = loopback(client), client.allocate(8, "a"), bytearray(8)
+    endpoint, _other = loopback(client)
+    counter, old = client.allocate(8, "a"), bytearray(8)
     counter.memory[:] = pattern(8)
     endpoint.fetch_add(client.register(old), counter.remote(), 0, 1).wait()
     assert old == pattern(8)
@@ -52,7 +54,8 @@ def test_an_atomic_returns_its_old_value_to_the_heap(client):
 
 @pytest.mark.parametrize("size", [100, LONG])
 def test_a_refused_read_leaves_the_memory_alone(client, size):
-    (endpoint, _other), far = loopback(client), client.allocate(size, "r")
+    endpoint, _other = loopback(client)
+    far = client.allocate(size, "r")
     remote, heap = far.remote(), bytearray(pattern(size))
     far.release()
     read = endpoint.read(client.register(heap), remote)
@@ -63,7 +66,8 @@ def test_a_refused_read_leaves_the_memory_alone(client, size):
 
 
 def test_a_long_write_reports_the_part_that_failed(client):
-    (endpoint, _other), far = loopback(client), client.allocate(LONG, "w")
+    endpoint, _other = loopback(client)
+    far = client.allocate(LONG, "w")
     remote = far.remote()
     far.release()
     write = endpoint.write(client.register(bytes(LONG)), remote)
@@ -73,7 +77,8 @@ def test_a_long_write_reports_the_part_that_failed(client):
 
 
 def test_what_cannot_be_staged_is_refused_before_it_starts(client):
-    (endpoint, _other), far = loopback(client), client.allocate(LONG, "rw")
+    endpoint, _other = loopback(client)
+    far = client.allocate(LONG, "rw")
     with refused("invalid", "post this operation signalled"):
         endpoint.read(client.register(bytearray(8)), far.remote(), signalled=False)
     with refused("denied", "no local write"):
@@ -129,7 +134,8 @@ def test_a_copy_that_fails_part_way_completes_once_and_sends_no_notice(gpu, daem
 @pytest.mark.parametrize("staged", [False, True])
 def test_a_transfer_waits_for_its_stream_or_event(gpu, daemon, staged):
     client = gpu.start(daemon)
-    (endpoint, _other), far = loopback(client), client.allocate(100, "w")
+    endpoint, _other = loopback(client)
+    far = client.allocate(100, "w")
     memory, stream, event = gpu.malloc(1 << 20), rdmareg.gpu.Stream(), rdmareg.gpu.Event()
     lease = client.register(memory[:100], force_staging=staged)
 
@@ -154,7 +160,8 @@ def test_a_transfer_waits_for_its_stream_or_event(gpu, daemon, staged):
 @only_cuda
 def test_a_completion_flushes_inbound_bytes_to_the_gpu(gpu, daemon):
     client = gpu.start(daemon)
-    (endpoint, _other), far = loopback(client), client.allocate(100, "rw")
+    endpoint, _other = loopback(client)
+    far = client.allocate(100, "rw")
     lease = client.register(gpu.malloc(1 << 20)[:100])
     endpoint.write(lease, far.remote()).wait()
     assert gpu.count("Flush") == 0
