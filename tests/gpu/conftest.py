@@ -1,5 +1,6 @@
 """A GPU runtime cannot be unloaded, so each test that uses one runs in a child process."""
 
+import gc
 import os
 import signal
 import sys
@@ -16,6 +17,7 @@ def daemon():
     """One for each file, since starting it is most of a test's time in the guest."""
     with Daemon() as daemon:
         yield daemon
+        gc.collect()  # A closed client has its socket until it is collected.
 
 
 @pytest.fixture(params=["cuda", "hip"])
