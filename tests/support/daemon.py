@@ -28,7 +28,8 @@ class Daemon:
         self.client_dir = self.runtime_dir / "client"
         self.config_path = self.folder / "rdmareg.toml"
         self._log_path = self.folder / "log"
-        self._popen = {"env": {**os.environ, **(env or {})}, **popen}
+        env = {**os.environ, "LSAN_OPTIONS": "detect_leaks=1", **(env or {})}
+        self._popen = {"env": env, **popen}
 
         self._command = [OUT / "bin/rdmaregd", "--runtime-dir", self.runtime_dir, *args]
         if devices is None:

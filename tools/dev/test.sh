@@ -1,6 +1,8 @@
 # shellcheck shell=bash
-#> test [--all] [--config=NAME] [PATH...]
-#>     Runs the C++ tests, then the end-to-end tests on the host and in the guest. --all adds the
-#>     slow ones. --config is Bazel's, and builds into out/NAME.
+#> test [--all] [--config=asan|tsan] [PATH...]
+#>     Runs the C++ tests, then the end-to-end tests on the host and in the guest. --config runs
+#>     those of the host under a sanitizer instead; asan includes UBSan. --all adds the slow tests,
+#>     both sanitizers and a short run of each fuzzer.
 need build test
+[[ $* != *--all* && $* != *--config* ]] || need sanitize
 exec "$PYTHON" tools/run_tests.py "$@"
