@@ -1,0 +1,99 @@
+"""./dev bench: measures each row, and prints the table."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+
+from tests.support import MACHINE, OUT, Daemon
+
+sys.path.insert(0, str(OUT / "python"))
+from tests.bench import plot, scale  # noqa: E402
+
+# The most that ours / peer may be, or with a sign, the least.
+HOST = {"hit_1k": 1.0, "hit_1k_2t": 0.33, "hit_100k": 0.5, "miss_one": 1.3, "miss_batch": 1.5,
+        "neighbour": 3, "ring": 3}
+GUEST = {"model": 0.2, "write_bw": -0.9, "write_lat": 1.5, "paged": 1.2}
+GPU = {"gpu_hit": 1.5, "gpu_staged": -0.9}
+SCALE = {scale.idle: {"idle_memory": 1, "idle_cpu": 1},
+         scale.regions: {"region_memory": 1, "region_scale": 1.2},
+         scale.clients: {"client_memory": 1, "client_scale": 1.2},
+         scale.killed: {"killed": 1}}
+TARGETS = {name: target for group in (HOST, GUEST, GPU, *SCALE.values())
+           for name, target in group.items()}
+
+
+def rows_of(*command, **env):
+    output = subprocess.check_output(command, env={**os.environ, **env}, text=True)
+    return [json.loads(line) for line in output.splitlines()]
+
+
+def native(*command, **env):
+    with Daemon("[tenants.other]\ndirectory = true\n") as daemon:
+        return rows_of(*command, RDMAREG_DIR=str(daemon.client_dir), **env)
+
+
+def measure(wanted):
+    for name in filter(wanted.__contains__, HOST):
+        yield from native(OUT / "test/bench", name)
+    if in_guest := [name for name in GUEST if name in wanted]:
+        yield from rows_of("./dev", "vm", "--no-build", sys.executable, "-m", "tests.bench",
+                           *in_guest)
+    if wanted & GPU.keys():
+        yield from native(OUT / "test/gpu_bench")
+    for function, names in SCALE.items():
+        if wanted & names.keys():
+            yield from function()
+
+
+def with_spread(figures):
+    median = statistics.median(figures)
+    if len(figures) == 1:
+        return f"{median:.4g}"
+    low, _, high = statistics.quantiles(figures)
+    return f"{median:.4g} ±{(high - low) / 2:.2g}"
+
+
+def print_row(row):
+    ratio, target = row["ratio"], TARGETS[row["id"]]
+    verdict = "met" if (ratio <= target if target > 0 else ratio >= -target) else "MISSED"
+    print(f"{row['id']:14}{with_spread(row['ours']):>16}{with_spread(row['peer']):>16} "
+          f"{row['unit']:6}{ratio:7.2f}  {'≤' if target > 0 else '≥'} {abs(target):<5}{verdict}",
+          flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="./dev bench")
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--plot", metavar="FILE")
+    parser.add_argument("rows", nargs="*", metavar="ID")
+    options = parser.parse_args()
+    if unknown := set(options.rows) - TARGETS.keys():
+        parser.error(f"no row {min(unknown)}; the rows are {', '.join(TARGETS)}")
+
+    if MACHINE != "host":
+        for name in options.rows:
+            (row,) = native(OUT / "test/bench", name, LD_LIBRARY_PATH=str(OUT / "test/cuda"))
+            print(json.dumps(row))
+        return
+
+    if not options.json:
+        print(f"{'ID':14}{'ours':>16}{'peer':>16} {'unit':6}{'ratio':>7}  target")
+    medians, ratios = {}, {}
+    for row in measure(set(options.rows or TARGETS)):
+        ours, peer = statistics.median(row["ours"]), statistics.median(row["peer"])
+        medians[row["id"]] = {"ours": ours, "peer": peer, "unit": row["unit"]}
+        row["ratio"] = ratios[row["id"]] = ours / peer
+        if not options.json:
+            print_row(row)
+    if options.json:
+        print(json.dumps(medians))
+    if options.plot:
+        compared = {name: (ratios[name], abs(target))
+                    for name, target in {**HOST, **GUEST, **GPU}.items() if name in ratios}
+        plot.write(options.plot, compared)
+
+
+main()

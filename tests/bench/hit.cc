@@ -1,0 +1,104 @@
+// The client's cache against UCX's, on the same addresses in the same order.
+#include <sys/mman.h>
+
+#include <random>
+#include <thread>
+#include <vector>
+
+#include "base/mapping.h"
+#include "tests/bench/rows.h"
+
+extern "C" {
+#include <ucs/memory/rcache.h>
+}
+
+namespace rdmareg::bench {
+namespace {
+
+constexpr size_t kCalls = 500'000;
+constexpr size_t kAllocations = 1'000;
+
+// With no memory hooks, no check of page frames and no limit that would evict.
+ucs_rcache_t* NewUcxCache() {
+  static constexpr ucs_rcache_ops_t kOperations{.mem_reg = [](auto...) { return UCS_OK; },
+                                                .mem_dereg = [](auto...) {},
+                                                .dump_region = [](auto...) {}};
+  const ucs_rcache_params_t parameters{.region_struct_size = sizeof(ucs_rcache_region_t),
+                                       .alignment = PageSize(),
+                                       .max_alignment = PageSize(),
+                                       .ops = &kOperations,
+                                       .flags = UCS_RCACHE_FLAG_NO_PFN_CHECK,
+                                       .max_regions = ~0UL,
+                                       .max_size = SIZE_MAX,
+                                       .max_unreleased = SIZE_MAX};
+  ucs_rcache_t* cache = nullptr;
+  Require(ucs_rcache_create(&parameters, "bench", nullptr, &cache) == UCS_OK, "no UCX cache");
+  return cache;
+}
+
+// Nanoseconds for one call, as each thread sees it.
+template <typename Use>
+double Time(const std::vector<std::vector<void*>>& orders, Use use) {
+  return 1e9 / kCalls * Seconds([&] {
+           std::vector<std::jthread> threads;
+           threads.reserve(orders.size());
+           for (const std::vector<void*>& order : orders) {
+             threads.emplace_back([&] {
+               for (void* const page : order) use(page);
+             });
+           }
+         });
+}
+
+}  // namespace
+
+void Hit(const char* id, size_t regions, int threads) {
+  const size_t size = PageSize();
+  Client client = *Client::Connect({.keep_count = regions});
+  std::vector<Lease> allocations;
+  std::vector<void*> pages;
+  while (allocations.size() < kAllocations) {
+    rdmareg_lease_info info{.size = sizeof info};
+    allocations.push_back(*client.Allocate(regions / kAllocations * size));
+    Check(rdmareg_lease_get_info(allocations.back().get(), &info));
+    for (size_t at = 0; at < info.length; at += size) {
+      pages.push_back(static_cast<std::byte*>(info.pointer) + at);
+    }
+  }
+
+  const rdmareg_register_options options{
+      .size = sizeof options, .access = RDMAREG_ACCESS_REMOTE_WRITE, .flags = RDMAREG_KEEP};
+  const auto ours = [&](void* page) {
+    rdmareg_lease* lease = nullptr;
+    Check(rdmareg_register(client.get(), page, size, &options, &lease));
+    Check(rdmareg_release(lease));
+  };
+  const auto peer = [&, cache = NewUcxCache()](void* page) {
+    ucs_rcache_region_t* region = nullptr;
+    Require(ucs_rcache_get(cache, page, size, PROT_READ | PROT_WRITE, nullptr, &region) == UCS_OK,
+            "UCX failed");
+    ucs_rcache_region_put(cache, region);
+  };
+  for (void* const page : pages) {
+    ours(page);
+    peer(page);
+  }
+
+  std::mt19937_64 random(1);
+  std::vector orders(threads, std::vector<void*>(kCalls));
+  for (std::vector<void*>& order : orders) {
+    for (void*& page : order) page = pages[random() % pages.size()];
+  }
+  const auto misses = [&] {
+    rdmareg_statistics statistics{.size = sizeof statistics};
+    Check(rdmareg_get_statistics(client.get(), &statistics));
+    return statistics.misses;
+  };
+  const uint64_t before = misses();
+  Compare(
+      id, "ns", 11, [&] { return Time(orders, ours); }, [&] { return Time(orders, peer); });
+  Require(misses() == before, "some of the timed calls were misses");
+  client.Disconnect();
+}
+
+}  // namespace rdmareg::bench
