@@ -4,7 +4,6 @@
 #include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
-#include <poll.h>
 #include <sys/socket.h>
 
 #include <thread>

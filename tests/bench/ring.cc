@@ -30,7 +30,7 @@ void Ring() {
     near.Write(0, 8, 0);
     near.Collect(1);
   };
-  const auto peer = [&, turn = uint64_t{0}]() mutable {
+  auto peer = [&, turn = uint64_t{0}]() mutable {
     words.ping.store(++turn, std::memory_order_release);
     while (words.pong.load(std::memory_order_acquire) != turn) {
     }
@@ -41,10 +41,9 @@ void Ring() {
              for (int i = 0; i < kCalls; ++i) work();
            });
   };
-  auto ping = peer;
   Compare(
       "ring", "ns", 15, [&] { return time(ours); },
-      [&] { return echo.While([&] { return time(ping); }); });
+      [&] { return echo.While([&] { return time(peer); }); });
 }
 
 }  // namespace rdmareg::bench

@@ -7,7 +7,6 @@
 #include <atomic>
 #include <cstdio>
 #include <cstring>
-#include <numeric>
 #include <random>
 #include <thread>
 
