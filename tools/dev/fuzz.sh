@@ -8,14 +8,13 @@ names=("${@:2}")
 ((${#names[@]})) || mapfile -t names < <(basename -s _fuzzer.cc tests/fuzz/*_fuzzer.cc)
 
 bazel build --config=asan --show_result=0 "${names[@]/#///tests/fuzz:}" </dev/null >&2
-LD_LIBRARY_PATH=$(clang -print-runtime-dir)
-export LD_LIBRARY_PATH
+runtime=$(clang -print-file-name="libclang_rt.asan-$(uname -m).so")
 status=0
 for name in "${names[@]}"; do
   corpus=out/fuzz/$name
   mkdir -p "$corpus"
-  if "bazel-bin/tests/fuzz/$name" -max_total_time="$seconds" -artifact_prefix="$corpus-" \
-    "$corpus" &>"$corpus.log"; then
+  if LD_PRELOAD=$runtime "bazel-bin/tests/fuzz/$name" -max_total_time="$seconds" \
+    -artifact_prefix="$corpus-" "$corpus" &>"$corpus.log"; then
     say "$name: $(tail -n 1 "$corpus.log")"
   else
     tail -n 60 "$corpus.log" >&2
