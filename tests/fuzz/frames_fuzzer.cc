@@ -16,6 +16,14 @@ using namespace rdmareg;  // NOLINT(google-build-using-namespace)
 
 namespace {
 
+// Frames make no names.
+class NoKeeper : public NameKeeper {
+  void WakeBy(const std::shared_ptr<NameTable>& /*table*/,
+              NameClock::time_point /*when*/) override {}
+  bool Store(const NameVersion& /*version*/) override { return false; }
+  void Unstore(VersionId /*version*/) override {}
+};
+
 Host& StartHost() {
   SetLogLevel(Severity::kError);
   std::promise<Host*> started;
@@ -23,7 +31,8 @@ Host& StartHost() {
     const auto loop = EventLoop::Create().value();
     const auto liveness = Liveness::Create(1).value();
     const auto devices = DeviceSet::Open({"soft"}).value();
-    Host host{1, absl::Now(), *loop, *liveness, *devices, Tenants(Policy{})};
+    NoKeeper keeper;
+    Host host{1, absl::Now(), *loop, *liveness, *devices, Tenants(Policy{}, keeper)};
     started.set_value(&host);
     loop->Run();
   }).detach();
