@@ -39,8 +39,15 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
     backing.buffer_ = shared_from_this();
     backing.offset_ = offset;
     backing.length_ = length;
-    if (host_) backing.window_ = FindWindow(offset, length, writable);
-    if (host_ && !backing.window_) {
+    if (!host_) return backing;
+
+    // Regions over the same range need not pin the same pages: the tenant can punch a hole between
+    // two registrations. So this charge, which guards the host's memory, is never shared.
+    const auto [first, end] = Grains(offset, length);
+    ASSIGN_OR_RETURN(backing.host_bytes_,
+                     table_.quota_.Reserve(Resource::kHostBytes, (end - first) * grain_));
+    backing.window_ = FindWindow(offset, length, writable);
+    if (!backing.window_) {
       ASSIGN_OR_RETURN(backing.window_, MapWindow(source, offset, length, writable));
     }
     return backing;
@@ -49,9 +56,7 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
   void Unpin(uint64_t offset, uint64_t length) ABSL_LOCKS_EXCLUDED(mu_) {
     const auto [first, end] = Grains(offset, length);
     absl::MutexLock lock(&mu_);
-    const uint64_t freed = pinned_.Remove(first, end) * grain_;
-    bytes_.Refund(freed);
-    host_bytes_.Refund(freed);
+    bytes_.Refund(pinned_.Remove(first, end) * grain_);
   }
 
  private:
@@ -62,17 +67,13 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
   absl::Status Pin(uint64_t offset, uint64_t length) ABSL_LOCKS_EXCLUDED(mu_) {
     const auto [first, end] = Grains(offset, length);
     absl::MutexLock lock(&mu_);
-    absl::Status charged = Pay(pinned_.Add(first, end) * grain_);
-    if (!charged.ok()) pinned_.Remove(first, end);
-    return charged;
-  }
-
-  absl::Status Pay(uint64_t size) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) {
-    ASSIGN_OR_RETURN(Charge bytes, table_.quota_.Reserve(Resource::kBytes, size));
-    ASSIGN_OR_RETURN(Charge host, table_.quota_.Reserve(Resource::kHostBytes, host_ ? size : 0));
-    bytes_.Absorb(std::move(bytes));
-    host_bytes_.Absorb(std::move(host));
-    return absl::OkStatus();
+    auto charge = table_.quota_.Reserve(Resource::kBytes, pinned_.Add(first, end) * grain_);
+    if (charge.ok()) {
+      bytes_.Absorb(*std::move(charge));
+      return absl::OkStatus();
+    }
+    pinned_.Remove(first, end);
+    return charge.status();
   }
 
   // What a window covers, kept apart from it so that a search never becomes its last owner.
@@ -135,12 +136,12 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
   absl::Mutex mu_;
   Coverage pinned_ ABSL_GUARDED_BY(mu_);  // In grains.
   Charge bytes_ ABSL_GUARDED_BY(mu_);
-  Charge host_bytes_ ABSL_GUARDED_BY(mu_);
   std::vector<WindowEntry> windows_ ABSL_GUARDED_BY(mu_);
 };
 
 Backing& Backing::operator=(Backing other) noexcept {
   std::swap(buffer_, other.buffer_);
+  std::swap(host_bytes_, other.host_bytes_);
   std::swap(window_, other.window_);
   std::swap(offset_, other.offset_);
   std::swap(length_, other.length_);

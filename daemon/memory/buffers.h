@@ -33,6 +33,7 @@ class Backing {
   friend class Buffer;
 
   std::shared_ptr<Buffer> buffer_;
+  Charge host_bytes_;
   std::shared_ptr<BufferWindow> window_;
   uint64_t offset_ = 0;
   uint64_t length_ = 0;

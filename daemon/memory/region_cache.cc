@@ -10,6 +10,8 @@
 namespace rdmareg {
 namespace {
 
+constexpr absl::Duration kSharedMissLimit = absl::Seconds(20);
+
 // Checks a request against the descriptor that came with it, before the cache can answer: a
 // read-only descriptor must not find a writable region. Fills in what the request implies.
 absl::Status Settle(const Source& source, LeaseRequest& request) {
@@ -88,7 +90,8 @@ absl::StatusOr<std::shared_ptr<const Region>> RegionCache::Hold(
   Quota* keys = nullptr;
   {
     absl::MutexLock lock(&mu_);
-    if (Entry* const hit = AwaitHit(spec, sharing)) {
+    ASSIGN_OR_RETURN(Entry* const hit, AwaitHit(spec, sharing));
+    if (hit != nullptr) {
       ++tenant_->stats().cache_hits;
       ++hit->holds;
       return hit->region;
@@ -113,13 +116,20 @@ absl::StatusOr<std::shared_ptr<const Region>> RegionCache::Hold(
   return region;
 }
 
-RegionCache::Entry* RegionCache::AwaitHit(const RegionSpec& spec, Sharing sharing) {
+absl::StatusOr<RegionCache::Entry*> RegionCache::AwaitHit(const RegionSpec& spec, Sharing sharing) {
   if (sharing == Sharing::kExclusive) return nullptr;
   while (const RegionId id = sharing == Sharing::kExact ? shareable_.FindEqual(spec)
                                                         : shareable_.FindContaining(spec)) {
     Entry& entry = entries_.at(id);
     if (entry.state == RegionState::kLive) return &entry;
-    settled_.Wait(&mu_);
+    // Or retries of one hung registration would take all of the tenant's workers.
+    const absl::Time deadline = entry.region->since() + kSharedMissLimit;
+    if (absl::Now() >= deadline) {
+      return Error(Reason::kBusy,
+                   "%s is still registering this range as region %d; try again later",
+                   entry.region->device().name(), id);
+    }
+    settled_.WaitWithDeadline(&mu_, deadline);
   }
   return nullptr;
 }

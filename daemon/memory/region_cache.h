@@ -97,7 +97,9 @@ class RegionCache : public std::enable_shared_from_this<RegionCache> {
                                                      Sharing sharing,
                                                      const std::shared_ptr<Domain>& domain)
       ABSL_LOCKS_EXCLUDED(mu_);
-  Entry* AwaitHit(const RegionSpec& spec, Sharing sharing) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  // Null for a miss.
+  absl::StatusOr<Entry*> AwaitHit(const RegionSpec& spec, Sharing sharing)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   Quota& KeyQuota(const Device& device) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   absl::Status LetGo(const Lease::Regions& regions) ABSL_LOCKS_EXCLUDED(mu_);
   absl::Status Retire(Region& region) ABSL_LOCKS_EXCLUDED(mu_);

@@ -101,7 +101,10 @@ void Client::Teardown() {
 }
 
 void Client::NoteRevoked(const Lease& lease, const std::string& why) {
-  events_.Post({.kind = Event::Kind::kLeaseRevoked, .id = lease.id(), .message = why});
+  events_.Post({.kind = Event::Kind::kLeaseRevoked,
+                .id = lease.id(),
+                .message = why,
+                .charge = tenant().quota().Overdraw(Resource::kLeases)});
 }
 
 void Client::EndRevokedOperations() { endpoints_.EndRevokedOperations(); }

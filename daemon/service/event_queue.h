@@ -8,6 +8,7 @@
 
 #include "absl/synchronization/mutex.h"
 #include "base/mapping.h"
+#include "daemon/tenant/quota.h"
 #include "proto/reason.h"
 #include "proto/status_page.h"
 
@@ -32,10 +33,11 @@ struct Event {
   std::string device;
   uint32_t port = 0;
   std::string message;
+  Charge charge;  // For a revocation, which may outlast its lease.
 };
 
-// What one client has yet to be told, and its status page. Revocations are never lost: each keeps
-// its lease's charge until taken, which bounds them. Other events are bounded by kCapacity.
+// What one client has yet to be told, and its status page. Revocations are never lost: each counts
+// as a lease until taken, which bounds them. Other events are bounded by kCapacity.
 // Thread-safe; no method blocks.
 class EventQueue {
  public:

@@ -19,8 +19,6 @@ namespace rdmareg {
 namespace {
 
 constexpr std::chrono::seconds kHandshakeLimit(10);
-// How far descriptors that wait to be closed may take a tenant over its quota.
-constexpr uint64_t kMaxOverdraft = 256;
 
 class FdSocket : public EventLoop::Watcher, public std::enable_shared_from_this<FdSocket> {
  public:
@@ -50,15 +48,7 @@ class FdSocket : public EventLoop::Watcher, public std::enable_shared_from_this<
   Tenant& tenant() const { return *connection_->state->tenant; }
 
   absl::Status Serve() {
-    const Quota& quota = tenant().quota();
-    const uint64_t held = quota.used(Resource::kDescriptors);
-    if (held > kMaxOverdraft && held - kMaxOverdraft > quota.limit(Resource::kDescriptors)) {
-      return Error(Reason::kQuota,
-                   "tenant %s has sent %d descriptors that are not yet closed, over its "
-                   "`descriptors` limit of %d; send only memory, and less of it at once",
-                   tenant().name(), held, quota.limit(Resource::kDescriptors));
-    }
-
+    RETURN_IF_ERROR(tenant().CheckOverdraft());
     std::byte buffer[proto::kMaxFrameBytes];
     Packet packet = ReceivePacket(socket(), buffer);
     if (packet.error == EAGAIN) return absl::OkStatus();

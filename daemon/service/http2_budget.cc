@@ -8,7 +8,13 @@ namespace rdmareg {
 namespace {
 
 // From RFC 9113.
-enum FrameType : uint8_t { kData = 0, kHeaders = 1, kResetStream = 3, kSettings = 4 };
+enum FrameType : uint8_t {
+  kData = 0,
+  kHeaders = 1,
+  kResetStream = 3,
+  kSettings = 4,
+  kContinuation = 9
+};
 constexpr uint8_t kEndStream = 1;
 constexpr uint8_t kAcknowledge = 1;
 
@@ -46,6 +52,11 @@ absl::Status Http2Budget::CountFrame(Clock::time_point now) {
   if (type == kHeaders && !acknowledged_ && ++early_streams_ > kMaxUnacknowledgedStreams) {
     return Error(Reason::kProtocol, "over %d calls came before the settings were acknowledged",
                  kMaxUnacknowledgedStreams);
+  }
+  if (type == kHeaders) header_bytes_ = 0;
+  if (type == kHeaders || type == kContinuation) header_bytes_ += header_.size() + length;
+  if (header_bytes_ > kMaxHeaderBytes) {
+    return Error(Reason::kProtocol, "a call's headers are over %d bytes", kMaxHeaderBytes);
   }
   if (type == kResetStream) {
     Finish(stream);

@@ -15,7 +15,7 @@ namespace rdmareg {
 // Follows the frame headers of one HTTP/2 connection, and bounds what its client can make gRPC hold
 // before any token is checked. gRPC 1.51 leaves three gaps: it enforces its limit on streams only
 // once the client has acknowledged it, a reset stream stops counting while its call still waits,
-// and a message is buffered whole before its size is judged. Not thread-safe.
+// and headers and messages are buffered whole before their size is judged. Not thread-safe.
 class Http2Budget {
  public:
   using Clock = std::chrono::steady_clock;
@@ -23,6 +23,7 @@ class Http2Budget {
   static constexpr uint32_t kMaxUnacknowledgedStreams = 128;
   static constexpr size_t kMaxUnfinishedStreams = 256;
   static constexpr uint64_t kMaxUnfinishedBytes = 4 << 20;
+  static constexpr size_t kMaxHeaderBytes = 4096;
   static constexpr int kResetBurst = 256;
   static constexpr std::chrono::milliseconds kResetInterval{10};
 
@@ -37,6 +38,7 @@ class Http2Budget {
   std::array<uint8_t, 9> header_{};
   size_t header_size_ = 0;
 
+  size_t header_bytes_ = 0;  // Of the latest call.
   bool acknowledged_ = false;
   uint32_t early_streams_ = 0;
   Clock::time_point resets_paid_;  // When the resets so far will have been within the rate.

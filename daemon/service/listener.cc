@@ -10,6 +10,7 @@
 #include <cerrno>
 #include <utility>
 
+#include "daemon/service/peer_socket.h"
 #include "daemon/support/error.h"
 #include "daemon/support/log.h"
 
@@ -73,6 +74,7 @@ Listener::~Listener() {
   loop_.Cancel(pause_);
   loop_.Unwatch(socket_.get());
   if (owns_path_) unlink(path_.c_str());
+  CloseRefused(std::move(socket_));  // With the connections in its backlog.
 }
 
 absl::Status Listener::Serve(Handler handler) {

@@ -37,7 +37,7 @@ class Listener {
 
   EventLoop& loop_;
   const std::string path_;
-  const UniqueFd socket_;
+  UniqueFd socket_;
   const bool owns_path_;
   Handler handler_;
   EventLoop::TimerId pause_;

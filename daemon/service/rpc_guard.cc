@@ -57,6 +57,9 @@ class Guard : public EventLoop::Watcher, public std::enable_shared_from_this<Gua
   }
 
   absl::Status Start() {
+    // Or a read would skip an out-of-band byte, and close its descriptors unseen.
+    const int on = 1;
+    setsockopt(socket(), SOL_SOCKET, SO_OOBINLINE, &on, sizeof on);
     {
       Guards& guards = AllGuards();
       absl::MutexLock lock(&guards.mu);
@@ -82,11 +85,17 @@ class Guard : public EventLoop::Watcher, public std::enable_shared_from_this<Gua
         fds.empty() ? Consume(message, size)
                     : Error(Reason::kProtocol, "descriptors came on rpc.sock; use fd.sock");
     tenant().Discard(std::move(fds));
+    return Accept(verdict);
+  }
+
+  bool MayRead() { return Accept(tenant().CheckOverdraft()); }
+
+ private:
+  bool Accept(const absl::Status& verdict) {
     if (!verdict.ok()) tenant().NoteRefusal(0, "rpc.sock", verdict);
     return verdict.ok();
   }
 
- private:
   int socket() const { return connection_->socket.get(); }
   Tenant& tenant() const { return *connection_->state->tenant; }
 
@@ -107,10 +116,17 @@ class Guard : public EventLoop::Watcher, public std::enable_shared_from_this<Gua
   Http2Budget budget_ ABSL_GUARDED_BY(mu_);
 };
 
+ssize_t Reset() {
+  errno = ECONNRESET;
+  return -1;
+}
+
 ssize_t GuardedReceive(int socket, msghdr& message, int flags) {
   // A caller that leaves room for descriptors is not gRPC reading a Unix socket.
   const std::shared_ptr<Guard> guard = message.msg_control == nullptr ? Guard::Of(socket) : nullptr;
   if (!guard) return syscall(SYS_recvmsg, socket, &message, flags);
+
+  if (!guard->MayRead()) return Reset();
 
   PacketControl control;
   msghdr roomy = message;
@@ -119,9 +135,7 @@ ssize_t GuardedReceive(int socket, msghdr& message, int flags) {
   const ssize_t size = syscall(SYS_recvmsg, socket, &roomy, flags | MSG_CMSG_CLOEXEC);
   if (size < 0) return size;
   message.msg_flags = roomy.msg_flags;
-  if (guard->Passes(message, size, OwnDescriptors(roomy))) return size;
-  errno = ECONNRESET;
-  return -1;
+  return guard->Passes(message, size, OwnDescriptors(roomy)) ? size : Reset();
 }
 
 }  // namespace

@@ -148,6 +148,9 @@ class GrpcServer : public RpcServer {
     builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
     builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kMaxReflectionThreads));
     builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, int{proto::kMaxConcurrentCalls});
+    // Debian's gRPC can be made to abort as it enforces this limit (CVE-2023-1428), so Http2Budget
+    // enforces one instead.
+    builder.AddChannelArgument(GRPC_ARG_MAX_METADATA_SIZE, 1 << 30);
     // The client library has no thread, so an idle one answers no ping.
     builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, INT_MAX);
     builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);

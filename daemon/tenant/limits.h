@@ -11,7 +11,7 @@ namespace rdmareg {
 // What a quota counts.
 enum class Resource : uint8_t {
   kBytes,      // Memory held by registrations: whole dma-bufs and the pinned pages of memfds.
-  kHostBytes,  // The memfd part of kBytes, and the rings that the daemon allocates.
+  kHostBytes,  // The pages of each memfd region, and the rings that the daemon allocates.
   kMappings,   // Mappings of memfds in the daemon.
   kRegions,    // Keys: a region counts once for each segment.
   kLeases,

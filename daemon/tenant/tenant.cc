@@ -32,14 +32,27 @@ void Tenant::Discard(std::vector<UniqueFd> fds) {
   });
 }
 
+absl::Status Tenant::CheckOverdraft() const {
+  constexpr uint64_t kMaxOverdraft = 256;
+  const uint64_t held = quota_->used(Resource::kDescriptors);
+  const uint64_t limit = quota_->limit(Resource::kDescriptors);
+  if (held <= limit || held - limit <= kMaxOverdraft) return absl::OkStatus();
+  return Error(Reason::kQuota,
+               "tenant %s has sent %d descriptors that are not yet closed, over its `descriptors` "
+               "limit of %d; send only memory, and less of it at once",
+               name_, held, limit);
+}
+
 void Tenant::NoteRefusal(uint64_t client, const std::string& action, const absl::Status& why) {
+  constexpr size_t kMaxMessageBytes = 800;  // It may quote the caller.
   const Reason reason = ReasonOf(why);
   ++stats_.refusals[static_cast<size_t>(reason)];
   if (!audit_.Admit(AuditLog::Event::kRefusal)) return;
-  audit_.Write(AuditLog::Event::kRefusal, {{"client", std::to_string(client)},
-                                           {"action", action},
-                                           {"reason", ReasonName(reason)},
-                                           {"message", std::string(why.message())}});
+  audit_.Write(AuditLog::Event::kRefusal,
+               {{"client", std::to_string(client)},
+                {"action", action},
+                {"reason", ReasonName(reason)},
+                {"message", std::string(why.message().substr(0, kMaxMessageBytes))}});
 }
 
 }  // namespace rdmareg

@@ -46,6 +46,9 @@ class Tenant {
   // Closes the descriptors on a worker. They are charged until then, over the limit if need be.
   void Discard(std::vector<UniqueFd> fds);
 
+  // Fails if so many are waiting to be closed that nothing more may be read from the tenant.
+  absl::Status CheckOverdraft() const;
+
   // Counts and audits a refusal. `client` is 0 before the handshake.
   void NoteRefusal(uint64_t client, const std::string& action, const absl::Status& why);
 

@@ -229,6 +229,11 @@ absl::StatusOr<Connection> ConnectionTo(const EndpointAddress& peer,
   }
   RETURN_IF_ERROR(CheckMtu("the peer's MTU", peer.mtu));
   RETURN_IF_ERROR(CheckReachable(peer, settings.route));
+  if (!policy.peers.empty() && settings.route.port.link_layer == LinkLayer::kInfiniBand) {
+    return Error(Reason::kDenied,
+                 "this tenant is limited to `peers`, which InfiniBand cannot enforce, since it "
+                 "routes by LID; ask the operator to limit its P_Keys instead");
+  }
   if (!Allows(policy.peers, peer.gid)) {
     return Error(Reason::kDenied, "this tenant may not connect to %s; its peers must be in %s",
                  peer.gid.ToString(), List(policy.peers));

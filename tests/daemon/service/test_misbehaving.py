@@ -182,6 +182,7 @@ def http2_call(stream):
         for name, value in fields.items()))
 
 
+PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + http2_frame(4, 0, 0)
 ACKNOWLEDGE = http2_frame(4, 1, 0)
 
 
@@ -190,13 +191,23 @@ ACKNOWLEDGE = http2_frame(4, 1, 0)
     (ACKNOWLEDGE, lambda i: http2_call(i) + http2_frame(3, 0, i, bytes(4)), "cancelled at once"),
     (ACKNOWLEDGE + http2_call(1) + http2_frame(0, 0, 1, b"\0\x7f\xff\xff\xff"),
      lambda _: http2_frame(0, 0, 1, bytes(16384)), "unfinished requests"),
-], ids=["calls never read", "calls cancelled", "an endless request"])
+    (ACKNOWLEDGE + http2_frame(1, 0, 1, b"\0\1x\x7f\xff\xff\xff\x7f"),
+     lambda _: http2_frame(9, 0, 1, bytes(1000)), "headers are over"),
+], ids=["calls never read", "calls cancelled", "an endless request", "endless headers"])
 def test_a_flood_without_a_token_ends_its_connection(daemon, red_dir, opening, repeated, limit):
     with w.dial(red_dir, "rpc.sock") as stream, pytest.raises(ConnectionError):
-        stream.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + http2_frame(4, 0, 0) + opening)
+        stream.sendall(PREFACE + opening)
         for i in range(1, 20000, 2):
             stream.sendall(repeated(i))
     wait_until(lambda: limit in daemon.log(), "the refusal to be audited")
+
+
+def test_a_bad_header_in_a_large_set_is_survived(red_dir, check_blue):
+    stored = b"\x40\1x\x7e" + b"y" * 126  # Each byte 0xbe repeats it.
+    headers = b"\0\2te\1x" + stored + b"\xbe" * 200
+    with w.dial(red_dir, "rpc.sock") as stream:
+        stream.sendall(PREFACE + http2_frame(1, 4, 1, headers))
+        check_blue()
 
 
 def test_descriptors_that_block_on_close_hold_up_only_their_tenant(daemon, red, lingering, buffer,
@@ -230,15 +241,25 @@ def test_descriptors_that_block_stall_no_shared_thread(daemon, red_dir, lingerin
     lingering.free()
 
 
+def test_a_descriptor_sent_out_of_band_ends_the_connection(daemon, red_dir, buffer):
+    with w.dial(red_dir, "rpc.sock") as stream:
+        assert stream.recv(4096)
+        rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", buffer))
+        stream.sendmsg([b"P"], [rights], socket.MSG_OOB)
+        wait_until(lambda: "descriptors came on rpc.sock" in daemon.log(), "the refusal")
+
+
 def test_a_punched_memfd_harms_nothing(daemon, red, own):
     fd = own(memfd(4 * PAGE, b"x" * 4 * PAGE))
     lease = red.register(fd, 0, 4 * PAGE, w.WRITE)
     punch_hole_and_keep_size = 3
     assert ctypes.CDLL(None).fallocate(
         fd, punch_hole_and_keep_size, ctypes.c_int64(0), ctypes.c_int64(4 * PAGE)) == 0
-    assert red.usage()["bytes"] == 4 * PAGE
+    again = red.register(fd, 0, 4 * PAGE, w.WRITE, sharing=pb.Range.SHARING_EXCLUSIVE)
+    assert red.usage()["host_bytes"] == 8 * PAGE  # The old pages, and the new ones.
     red.release(lease.id)
-    assert red.usage()["bytes"] == 0
+    red.release(again.id)
+    assert red.usage()["host_bytes"] == 0
 
 
 def test_a_huge_sparse_memfd_is_charged_for_what_is_asked(red, own):
