@@ -19,7 +19,8 @@ def row(name, unit, ours, peer):
 
 
 def resident(daemon):
-    return int(re.search(r"VmRSS:\s+(\d+)", Path(f"/proc/{daemon.pid}/status").read_text())[1]) << 10
+    status = Path(f"/proc/{daemon.pid}/status").read_text()
+    return int(re.search(r"VmRSS:\s+(\d+)", status)[1]) << 10
 
 
 def cpu_seconds(daemon):

@@ -19,7 +19,8 @@ NEEDS = {"read": "r", "write": "w", "fetch_add": "a", "compare_swap": "a"}
 def tenants():
     policy = "[tenants.owner]\ndirectory = true\n[tenants.other]\ndirectory = true\n"
     with Daemon(policy) as daemon, contextlib.ExitStack() as stack:
-        yield daemon, {name: stack.enter_context(rdmareg.connect(daemon.runtime_dir / "tenants" / name))
+        folder = daemon.runtime_dir / "tenants"
+        yield daemon, {name: stack.enter_context(rdmareg.connect(folder / name))
                        for name in ("owner", "other")}
 
 
@@ -48,7 +49,7 @@ def test_an_operation_needs_the_tenant_the_access_and_the_bounds(tenants, peer, 
     with (clients["owner"].register_fd(fd, START, LENGTH, access, exact=True) as lease,
           clients[through].allocate(8, "rwa") as control):
         os.close(fd)
-        for (operation, needed), (bounds, offset) in itertools.product(NEEDS.items(), BOUNDS.items()):
+        for operation, (bounds, offset) in itertools.product(NEEDS, BOUNDS.items()):
             case = f"{operation} at {bounds}"
             place = slice(START + offset, START + offset + 8)
             # One bad key breaks a queue pair, so each case has its own, and shows that it works.
@@ -57,7 +58,7 @@ def test_an_operation_needs_the_tenant_the_access_and_the_bounds(tenants, peer, 
                 assert (status, bytes(control.memory)) == (Status.SUCCESS, after), case
                 status, after = attempt(peer, operation, lease, offset, bytes(expected[place]))
 
-            if through == "owner" and needed in access and 0 <= offset < LENGTH:
+            if through == "owner" and NEEDS[operation] in access and 0 <= offset < LENGTH:
                 assert status == Status.SUCCESS, case
                 expected[place] = after
             else:

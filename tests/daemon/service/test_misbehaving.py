@@ -228,7 +228,7 @@ def test_descriptors_that_block_on_close_hold_up_only_their_tenant(daemon, red, 
 
 
 @pytest.mark.parametrize("name", ["fd.sock", "rpc.sock"])
-def test_descriptors_that_block_stall_no_shared_thread(daemon, red_dir, lingering, check_blue, name):
+def test_blocking_descriptors_stall_no_shared_thread(daemon, red_dir, lingering, check_blue, name):
     # Eight connections are served, and so stick all of red's workers. The rest are refused.
     with stopped(daemon):
         for _ in range(12):
