@@ -14,9 +14,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from xml.etree import ElementTree
 
+import sanitizers
+
 PYTEST = [sys.executable, "-m", "pytest", "-q"]
 PYTEST_FOUND_NOTHING = 5
 BAZEL_FOUND_NOTHING = 4
+FUZZ_SECONDS = 30
 GUESTS: dict[str, list[str]] = {"guest": [], "stock": ["--stock"], "systemd": ["--systemd"]}
 
 
@@ -45,7 +48,6 @@ def split(tests: list[str], count: int) -> list[list[str]]:
 class Run:
     def __init__(self, options: argparse.Namespace, results: Path) -> None:
         self.paths: list[str] = options.paths
-        self.flags = [f"--config={options.config}"] if options.config else []
         self.slow = options.all or any(not Path(path).is_dir() for path in self.paths)
         self.results = results
         self.steps: list[tuple[str, float, collections.Counter[str]]] = []
@@ -64,7 +66,7 @@ class Run:
         self.record(name, started, succeeded, [])
         return succeeded
 
-    def bazel(self) -> None:
+    def bazel(self, name: str, *flags: str) -> None:
         targets = [f"//{Path(path, '...')}" for path in self.paths or ["."]
                    if next(Path(path).rglob("BUILD.bazel"), None)]
         if not targets:
@@ -72,14 +74,14 @@ class Run:
         started = time.monotonic()
         events = self.results / "events.json"
         status = subprocess.call(
-            ["bazel", "test", "--keep_going", f"--build_event_json_file={events}", *self.flags,
+            ["bazel", "test", "--keep_going", f"--build_event_json_file={events}", *flags,
              *([] if self.slow else ["--test_tag_filters=-slow"]), *targets])
         reports = [
             Path(urllib.parse.unquote(output["uri"].removeprefix("file://")))
             for line in (events.read_text().splitlines() if events.exists() else [])
             for output in json.loads(line).get("testResult", {}).get("testActionOutput", [])
             if output["name"] == "test.xml"]
-        self.record("bazel", started, status in (0, BAZEL_FOUND_NOTHING), reports)
+        self.record(name, started, status in (0, BAZEL_FOUND_NOTHING), reports)
 
     def selecting(self, mark: str) -> list[str]:
         return [*PYTEST, "-m", mark if self.slow else f"{mark} and not slow",
@@ -90,7 +92,8 @@ class Run:
                                  capture_output=True, text=True)
         return re.findall(r"(?m)^tests/\S+\.py::.*", listing.stdout)
 
-    def pytest(self, name: str, machine: str, paths: list[str]) -> None:
+    def pytest(self, name: str, machine: str, paths: list[str],
+               env: dict[str, str] | None = None) -> None:
         started = time.monotonic()
         report = self.results / f"{name}.xml"
         command = [*self.selecting(machine), f"--junitxml={report}", *paths]
@@ -99,13 +102,14 @@ class Run:
             command = boot + command
         print(f"[{name}] starting", flush=True)
         with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE,
-                              stderr=subprocess.STDOUT, text=True, errors="replace") as process:
+                              stderr=subprocess.STDOUT, text=True, errors="replace",
+                              env={**os.environ, **(env or {})}) as process:
             for line in process.stdout or ():
                 print(f"[{name}] {line}", end="", flush=True)
         self.record(name, started, process.returncode in (0, PYTEST_FOUND_NOTHING), [report])
 
     def end_to_end(self) -> None:
-        if not self.flags and self.tests("packaged"):
+        if self.tests("packaged"):
             self.prepare("package", "./dev", "package")
         if self.slow and self.tests("kubelet"):
             self.prepare("kubelet", sys.executable, "-m", "tests.deploy.kubernetes.programs")
@@ -125,27 +129,43 @@ class Run:
             for job in [pool.submit(self.pytest, *job) for job in jobs]:
                 job.result()
 
+    def plain(self) -> None:
+        if self.prepare("build", "./dev", "build"):
+            self.bazel("bazel")
+            self.end_to_end()
+
+    def sanitized(self, name: str) -> None:
+        """The host's quick tests, with daemon and library both instrumented."""
+        with sanitizers.environment(name) as preload:
+            if self.prepare(f"{name}-build", "./dev", "build", f"--config={name}"):
+                self.bazel(f"{name}-bazel", f"--config={name}")
+                mark = "host and not (slow or packaged or uninstrumented)"
+                self.pytest(f"{name}-host", mark, self.paths, preload)
+
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="./dev test")
     parser.add_argument("--all", action="store_true")
-    parser.add_argument("--config")
+    parser.add_argument("--config", choices=sanitizers.NAMES)
     parser.add_argument("paths", nargs="*")
     options = parser.parse_intermixed_args()
     for path in options.paths:
         if not Path(path.partition("::")[0]).exists():
             parser.error(f"no {path} in the checkout")
-    if options.config:
-        os.environ["RDMAREG_OUT"] = f"out/{options.config}"
 
     with tempfile.TemporaryDirectory(prefix="rdmareg-results-") as results:
         run = Run(options, Path(results))
-        if run.prepare("build", "./dev", "build", *run.flags):
-            run.bazel()
-            run.end_to_end()
+        if options.config:
+            run.sanitized(options.config)
+        else:
+            run.plain()
+            if options.all and not options.paths:
+                for name in sanitizers.NAMES:
+                    run.sanitized(name)
+                run.prepare("fuzz", "./dev", "fuzz", str(FUZZ_SECONDS))
     print()
     for name, seconds, counts in run.steps:
-        print(f"  {name:8} {seconds:4.0f} s" + (f"  ({summary(counts)})" if counts else ""))
+        print(f"  {name:10} {seconds:4.0f} s" + (f"  ({summary(counts)})" if counts else ""))
     total = sum((counts for _, _, counts in run.steps), collections.Counter[str]())
     print(summary(total))
     return 1 if total["failed"] or not total else 0
