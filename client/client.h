@@ -81,6 +81,8 @@ class Client : public std::enable_shared_from_this<Client> {
   Result<Lease*> Register(const void* pointer, uint64_t length, const Request& request);
   Result<Lease*> Lookup(const void* pointer, uint64_t length, const Request& request);
   Result<Lease*> Allocate(uint64_t length, const Request& request);
+  // Refuses a large allocation of host memory that the daemon would not register anyway.
+  Status CheckQuota(uint64_t length);
 
   // Registers a range of a buffer that the caller made. If its `lookup` allows, addresses in it
   // are found without ResolvePointer until this lease is released.
@@ -90,7 +92,7 @@ class Client : public std::enable_shared_from_this<Client> {
   // Wraps a lease that some other call on `connection` returned, and that covers `buffer` from its
   // start. Addresses are found as for RegisterBuffer. Without `renew`, a reconnect leaves it stale.
   Lease* Adopt(const Connection& connection, Keys keys, std::shared_ptr<Buffer> buffer,
-               Renewal renew);
+               uint32_t flags, Renewal renew);
 
   // Frees `lease` if that takes no more than a count.
   [[gnu::always_inline]] static bool TryRelease(Lease& lease) {

@@ -32,22 +32,24 @@ Result<Lease*> Client::Lookup(const void* pointer, uint64_t length, const Reques
               pointer);
 }
 
-Result<Lease*> Client::Allocate(uint64_t length, const Request& request) {
+Status Client::CheckQuota(uint64_t length) {
   RDMAREG_ASSIGN(const std::shared_ptr<Connection> current, connection());
-  if (length > kBytesWithoutAsking) {
-    RDMAREG_ASSIGN(uint64_t left, BytesLeft(*current));
-    if (length > left && statistics().kept_count > 0) {
-      RDMAREG_TRY(Flush());
-      RDMAREG_ASSIGN(left, BytesLeft(*current));
-    }
-    if (length > left) {
-      return Fail(Reason::kQuota,
-                  "asked for %" PRIu64 " bytes with %" PRIu64
-                  " left of the tenant's `bytes` and `host_bytes` limits; release memory, or ask "
-                  "the operator to raise them",
-                  length, left);
-    }
+  if (length <= kBytesWithoutAsking) return {};
+  RDMAREG_ASSIGN(uint64_t left, BytesLeft(*current));
+  if (length > left && statistics().kept_count > 0) {
+    RDMAREG_TRY(Flush());
+    RDMAREG_ASSIGN(left, BytesLeft(*current));
   }
+  if (length <= left) return {};
+  return Fail(Reason::kQuota,
+              "asked for %" PRIu64 " bytes with %" PRIu64
+              " left of the tenant's `bytes` and `host_bytes` limits; release memory, or ask "
+              "the operator to raise them",
+              length, left);
+}
+
+Result<Lease*> Client::Allocate(uint64_t length, const Request& request) {
+  RDMAREG_TRY(CheckQuota(length));
   RDMAREG_ASSIGN(SharedMemory memory, SharedMemory::Allocate(length));
   auto buffer = std::make_shared<HostBuffer>(std::move(memory));
   buffer->size = length;
@@ -65,9 +67,9 @@ Result<Lease*> Client::RegisterBuffer(std::shared_ptr<Buffer> buffer, uint64_t o
 }
 
 Lease* Client::Adopt(const Connection& connection, Keys keys, std::shared_ptr<Buffer> buffer,
-                     Renewal renew) {
+                     uint32_t flags, Renewal renew) {
   const uint64_t length = keys.length;
-  const Request request{.access = keys.access};
+  const Request request{.access = keys.access, .flags = flags};
   auto grant = Registration::MakeGrant(*this, std::move(buffer), 0,
                                        Stamp(std::move(keys), connection), request);
   grant->adopted = true;
@@ -172,6 +174,7 @@ Status Client::ReleaseOwn(std::span<Lease*> leases, bool defer) {
     if (result.reason() == Reason::kBusy && !defer) {
       cache_.Restore(**lease);
     } else {
+      (*lease)->buffer()->OnRelease();
       cache_.Retire(*std::exchange(*lease, nullptr));
     }
   }

@@ -85,7 +85,12 @@ void Registration::Run(Client& client, std::span<Item> items) {
   registration.Attempt(select([](Miss& miss) {
     miss.second_path = miss.item->address != 0 && AnotherPathMayDo(miss.refusal) &&
                        miss.buffer->lookup != Buffer::Lookup::kTrusted;
+    miss.first_refusal = miss.refusal;
     return miss.second_path;
+  }));
+  // Without a peer-memory module, a GPU's memory cannot be registered in place either.
+  registration.Attempt(select([](Miss& miss) {
+    return miss.second_path && !miss.refusal.ok() && miss.buffer->path == Path::kInPlace;
   }));
 }
 
@@ -148,6 +153,7 @@ void Registration::Attempt(std::span<Miss* const> misses) {
 Status Registration::LocatePointer(Miss& miss) {
   const Item& item = *miss.item;
   const Request& request = *item.request;
+  const Path tried = miss.buffer != nullptr ? miss.buffer->path : Path();
   miss.buffer = nullptr;
   if (!miss.second_path && !request.has(RDMAREG_FORCE_STAGING)) {
     std::shared_ptr<Buffer> known = client_.buffers_.Find(item.address);
@@ -167,7 +173,7 @@ Status Registration::LocatePointer(Miss& miss) {
   }
   if (miss.buffer == nullptr) {
     RDMAREG_ASSIGN(miss.buffer, ResolvePointer(client_, item.address, item.length, request,
-                                               miss.second_path ? miss.refusal : Status()));
+                                               miss.first_refusal, tried));
     if (miss.buffer->lookup != Buffer::Lookup::kNever) client_.buffers_.Insert(miss.buffer);
   }
 

@@ -47,6 +47,7 @@ class Registration {
     Item* item = nullptr;
     Status refusal;  // The daemon's, of the last attempt.
     bool second_path = false;
+    Status first_refusal;  // Why it needs one.
 
     // These belong to one attempt.
     std::shared_ptr<Buffer> buffer;

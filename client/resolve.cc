@@ -38,16 +38,19 @@ struct Resolver {
     return Indirect(exported.status().message(), kDoctorRemedy);
   }
 
-  Resolved After(const Status& refusal) const {
+  Resolved After(const Status& refusal, Path tried) const {
     if (!span || forced() || span->kind() == Kind::kManaged) return refusal;
-    if (refusal.reason() != Reason::kExhausted) return Stage(refusal.message(), kDoctorRemedy);
+    if (refusal.reason() != Reason::kExhausted) {
+      return tried == Path::kInPlace ? Stage(refusal.message(), kDoctorRemedy)
+                                     : Indirect(refusal.message(), kDoctorRemedy);
+    }
     const gpu::Gpu& gpu = span->context().gpu;
     const bool used_window =
         span->kind() != Kind::kPinnedHost && gpu.runtime->CanExport(gpu.ordinal).ok();
     return used_window ? gpu::BlameBar1(gpu, refusal) : refusal;
   }
 
-  // For memory that has no descriptor.
+  // For memory that has no descriptor that the NIC takes.
   Resolved Indirect(std::string why, const char* remedy) const {
     if (auto in_place = InPlaceBuffer(client, start, length)) return in_place;
     return Stage(std::move(why), remedy);
@@ -59,7 +62,7 @@ struct Resolver {
       if (!span) RDMAREG_TRY(gpu::ProtectionOf(start, length).status());
       return forbidden;
     }
-    RDMAREG_ASSIGN(auto twin, Twin::Make(start, length, span, request, std::move(why)));
+    RDMAREG_ASSIGN(auto twin, Twin::Make(client, start, length, span, request, std::move(why)));
     if (request.remote()) {
       // Else syncing after a peer wrote a part would zero the rest.
       const Twin::Range all{0, length};
@@ -96,12 +99,12 @@ struct Resolver {
 }  // namespace
 
 Resolved ResolvePointer(Client& client, uintptr_t start, uint64_t length, const Request& request,
-                        const Status& refusal) {
+                        const Status& refusal, Path tried) {
   Resolver resolver{client, start, length, request};
   if (const std::optional<gpu::Allocation> allocation = gpu::FindAllocation(start)) {
     RDMAREG_ASSIGN(resolver.span, gpu::Span::Cover(*allocation, start, length));
   }
-  return refusal.ok() ? resolver.First() : resolver.After(refusal);
+  return refusal.ok() ? resolver.First() : resolver.After(refusal, tried);
 }
 
 }  // namespace rdmareg::client

@@ -48,6 +48,12 @@ template <typename Struct>
 Result<Struct> ReadSized(const Struct* theirs) {
   Struct ours{};
   if (theirs != nullptr) RDMAREG_TRY(CopySized(theirs, &ours, sizeof ours));
+  // It fills what would be padding, so that a later version can give it a meaning.
+  if constexpr (requires { ours.reserved = 0; }) {
+    if (ours.reserved != 0) {
+      return Fail(Reason::kVersion, "`reserved` is not 0; clear it, or upgrade this library");
+    }
+  }
   return ours;
 }
 

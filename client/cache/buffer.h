@@ -52,6 +52,9 @@ class Buffer {
     return Fail(Reason::kInternal, "this memory cannot be registered in place");
   }
 
+  // The last lease of one of its registrations is going, and the program may then free the memory.
+  virtual void OnRelease() {}
+
   // The host memory that the buffer has mapped at `address`, if any.
   virtual const SharedMemory* memory() const { return nullptr; }
 
@@ -90,9 +93,11 @@ class HostBuffer : public Buffer {
 
 // Finds the buffer behind a range that is in none that the client knows: at best the whole
 // allocation around it. If the NIC then refuses that buffer, even after kept leases were dropped,
-// this is called once more with the `refusal`, to offer another path or a better explanation.
+// this is called again with the `refusal` and the path last `tried`, to offer another path or a
+// better explanation.
 Result<std::shared_ptr<Buffer>> ResolvePointer(Client& client, uintptr_t start, uint64_t length,
-                                               const Request& request, const Status& refusal);
+                                               const Request& request, const Status& refusal,
+                                               Path tried);
 
 }  // namespace rdmareg::client
 

@@ -10,13 +10,11 @@ void Cargo::Note(Lease& lease, uint64_t offset, uint64_t length) {
   Buffer& buffer = *lease.buffer();
   if (&buffer != last_ || runs_.back().end != bytes_) {
     const auto* const device = dynamic_cast<const DeviceBuffer*>(&buffer);
-    if (Twin::Of(buffer) != nullptr) {
-      staged_ = true;
-    } else if (device == nullptr || !device->needs_flush()) {
-      return;
-    }
+    const bool staged = Twin::Of(buffer) != nullptr;
+    if (!staged && (device == nullptr || !device->needs_flush())) return;
+    staged_ |= staged;
     last_ = &buffer;
-    runs_.push_back({lease.buffer(), bytes_, bytes_});
+    runs_.push_back({lease.buffer(), bytes_, bytes_, staged});
   }
   Run& run = runs_.back();
   run.end += length;
@@ -42,8 +40,10 @@ Status Cargo::Load(Deadline deadline) const {
 Status Cargo::Unload(uint64_t arrived, Deadline deadline) const {
   if (!inbound_) return {};
   for (const Run& run : runs_) {
+    if (run.begin >= arrived) continue;
     const std::shared_ptr<Buffer> buffer = run.buffer.lock();
-    if (!buffer || run.begin >= arrived) continue;
+    if (!buffer && run.staged) return Twin::Released();
+    if (!buffer) continue;
     Twin* const twin = Twin::Of(*buffer);
     if (twin == nullptr) {
       RDMAREG_TRY(static_cast<const DeviceBuffer&>(*buffer).Flush());

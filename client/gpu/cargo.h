@@ -30,7 +30,8 @@ class Cargo {
 
   // Fills the twins of outbound bytes, or readies those of inbound ones.
   Status Load(Deadline deadline) const;
-  // Takes the first `arrived` inbound bytes out of their twins, or flushes them to their GPU.
+  // Takes the first `arrived` inbound bytes out of their twins, or flushes them to their GPU. Fails
+  // if a twin's lease has been released.
   Status Unload(uint64_t arrived, Deadline deadline) const;
 
  private:
@@ -39,6 +40,7 @@ class Cargo {
     std::weak_ptr<Buffer> buffer;
     uint64_t begin;  // In the operation.
     uint64_t end;
+    bool staged;
     std::vector<Twin::Range> ranges;
   };
 

@@ -10,7 +10,8 @@ namespace rdmareg::client::gpu {
 // Keeps host memory pinned and mapped for every GPU of a runtime. It must go before the memory.
 class Pin {
  public:
-  static Result<Pin> Make(const Context& context, const SharedMemory& memory) {
+  template <typename Memory>
+  static Result<Pin> Make(const Context& context, const Memory& memory) {
     RDMAREG_TRY(Call(context, "pin host memory", &api::SharedCalls::HostRegister, memory.data(),
                      memory.size(), api::kRegisterPortable | api::kRegisterMapped));
     return Pin(context, memory.data());

@@ -2,10 +2,13 @@
 
 #include <cinttypes>
 #include <cstring>
+#include <mutex>
 #include <utility>
 
+#include "client/client.h"
 #include "client/gpu/host_range.h"
 #include "client/gpu/pinned.h"
+#include "client/gpu/slab.h"
 #include "client/gpu/stream.h"
 
 namespace rdmareg::client::gpu {
@@ -17,12 +20,14 @@ constexpr uint64_t kAlignment = 256;
 }  // namespace
 
 struct Twin::Storage {
+  explicit Storage(SlabPages pages) : memory(std::move(pages)) {}
+
   bool Busy() const {
     return stream &&
            AwaitStream(stream->context(), stream->get(), Deadline()).reason() == Reason::kTimeout;
   }
 
-  SharedMemory memory;
+  SlabPages memory;
   // Unless the CPU copies.
   std::optional<Pin> pin;
   std::optional<Stream> stream;
@@ -31,8 +36,9 @@ struct Twin::Storage {
   Storage* next_retired = nullptr;
 };
 
-Result<std::shared_ptr<Twin>> Twin::Make(uintptr_t start, uint64_t length, std::optional<Span> span,
-                                         const Request& request, std::string why) {
+Result<std::shared_ptr<Twin>> Twin::Make(Client& client, uintptr_t start, uint64_t length,
+                                         std::optional<Span> span, const Request& request,
+                                         std::string why) {
   const bool on_host = !span || span->kind() == Allocation::Kind::kPinnedHost;
   Protection protection = Protection::kWritable;
   if (on_host) {
@@ -43,8 +49,9 @@ Result<std::shared_ptr<Twin>> Twin::Make(uintptr_t start, uint64_t length, std::
                 "the memory at %#" PRIxPTR " is read-only; ask for no write access", start);
   }
 
-  auto storage = std::make_unique<Storage>();
-  RDMAREG_ASSIGN(storage->memory, SharedMemory::Allocate(start % kAlignment + length));
+  RDMAREG_TRY(client.CheckQuota(length));
+  RDMAREG_ASSIGN(SlabPages pages, SlabPages::Allocate(client, start % kAlignment + length));
+  auto storage = std::make_unique<Storage>(std::move(pages));
   if (!on_host) {
     RDMAREG_ASSIGN(Pin pin, Pin::Make(span->context(), storage->memory));
     storage->pin.emplace(std::move(pin));
@@ -54,7 +61,7 @@ Result<std::shared_ptr<Twin>> Twin::Make(uintptr_t start, uint64_t length, std::
   std::shared_ptr<Twin> twin(new Twin(std::move(span), std::move(storage)));
   twin->address = start;
   twin->size = length;
-  twin->fd_offset = start % kAlignment;
+  twin->fd_offset = twin->storage_->memory.offset() + start % kAlignment;
   twin->read_only = protection == Protection::kReadOnly;
   twin->why = std::move(why);
   return twin;
@@ -84,6 +91,15 @@ void Twin::Retire(std::unique_ptr<Storage> storage) {
   }
 }
 
+Status Twin::Released() {
+  return Fail(Reason::kStale, "the staged lease was released before its bytes were copied");
+}
+
+void Twin::OnRelease() {
+  released_ = true;
+  const std::lock_guard lock(copying_);
+}
+
 int Twin::fd() const { return storage_->memory.fd(); }
 
 std::optional<Context> Twin::context() const {
@@ -91,6 +107,8 @@ std::optional<Context> Twin::context() const {
 }
 
 Status Twin::Copy(Direction direction, std::span<const Range> ranges, Deadline deadline) {
+  const std::shared_lock lock(copying_);
+  if (released_) return Released();
   const bool inward = direction == Direction::kIntoTwin;
   if (!inward && read_only) return Fail(Reason::kDenied, "the lease's memory is read-only");
   if (span_ && !span_->Unchanged(address, size)) {
@@ -98,7 +116,7 @@ Status Twin::Copy(Direction direction, std::span<const Range> ranges, Deadline d
                 "the GPU memory at %#" PRIxPTR " has been freed; release its lease first", address);
   }
   const Address original = address;
-  const Address twin = AsAddress(storage_->memory.data()) + fd_offset;
+  const Address twin = AsAddress(storage_->memory.data()) + address % kAlignment;
   const Address to = inward ? twin : original;
   const Address from = inward ? original : twin;
 

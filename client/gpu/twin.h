@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <shared_mutex>
 #include <span>
 #include <string>
 
@@ -26,7 +27,7 @@ class Twin final : public Buffer {
   };
 
   // `span` is what a GPU runtime knows of the range, and nullopt for ordinary host memory.
-  static Result<std::shared_ptr<Twin>> Make(uintptr_t start, uint64_t length,
+  static Result<std::shared_ptr<Twin>> Make(Client& client, uintptr_t start, uint64_t length,
                                             std::optional<Span> span, const Request& request,
                                             std::string why);
   // The buffer as a twin, or NULL.
@@ -36,7 +37,12 @@ class Twin final : public Buffer {
 
   ~Twin() override;
 
+  // Why a copy fails once the lease has gone.
+  static Status Released();
+
   int fd() const override;
+  // Waits for the copies under way, and refuses later ones.
+  void OnRelease() override;
   std::optional<Context> context() const;
 
   // Has finished on return, unless it timed out: then the GPU may go on copying.
@@ -55,6 +61,8 @@ class Twin final : public Buffer {
   const std::optional<Span> span_;
   std::unique_ptr<Storage> storage_;
   std::atomic<bool> unsettled_ = false;
+  std::atomic<bool> released_ = false;
+  std::shared_mutex copying_;  // Each copy shares it.
 };
 
 }  // namespace rdmareg::client::gpu

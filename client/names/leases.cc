@@ -66,9 +66,11 @@ Result<Lease*> Adopt(Client& client, Connection& connection, Granted grant,
     if (grant->lease != nullptr) Surrender(connection, {&grant->lease->id, 1}, true);
     return sound;
   }
+  const uint32_t flags = RDMAREG_LOCAL_WRITE_IF_POSSIBLE |
+                         (grant->name->relaxed_ordering ? RDMAREG_RELAXED_ORDERING : 0);
   Named::Of(**buffer)->Set(std::move(grant));
   const Renewal renew = [memory = *buffer](Connection& next) { return Renew(next, *memory); };
-  return client.Adopt(connection, std::move(*keys), *buffer, renewable ? renew : nullptr);
+  return client.Adopt(connection, std::move(*keys), *buffer, flags, renewable ? renew : nullptr);
 }
 
 // Makes a call that carries a new part in `field`, which is in `request`.

@@ -117,15 +117,20 @@ Result<SharedMemory> SharedMemory::Allocate(size_t size) {
   if (size > HostMemoryBytes()) {
     return Fail(Reason::kExhausted, "%zu bytes are more memory than this host has", size);
   }
+  RDMAREG_ASSIGN(SharedMemory memory, Reserve(size));
+  if (const int error = AllocatePages(memory.fd(), 0, memory.size()); error != 0) {
+    return FailErrno(error, "cannot allocate %zu bytes of host memory", memory.size());
+  }
+  return memory;
+}
+
+Result<SharedMemory> SharedMemory::Reserve(size_t size) {
   size = RoundUp(size, PageSize());
   PrivateFd fd =
       PrivateFd::Open([] { return memfd_create("rdmareg", MFD_CLOEXEC | MFD_ALLOW_SEALING); });
   if (!fd || ftruncate(fd.get(), static_cast<off_t>(size)) != 0 ||
       fcntl(fd.get(), F_ADD_SEALS, F_SEAL_SHRINK) != 0) {
     return FailErrno(errno, "cannot make a memfd of %zu bytes", size);
-  }
-  if (const int error = AllocatePages(fd.get(), 0, size); error != 0) {
-    return FailErrno(error, "cannot allocate %zu bytes of host memory", size);
   }
   return Map(std::move(fd), size, true);
 }

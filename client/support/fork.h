@@ -73,6 +73,8 @@ class SharedMemory {
   // Makes a zeroed memfd of whole pages, sealed against shrinking, and maps it. The pages are
   // allocated here, so that they count against this process's cgroup and not the daemon's.
   static Result<SharedMemory> Allocate(size_t size);
+  // The same, but the pages are left for AllocatePages.
+  static Result<SharedMemory> Reserve(size_t size);
 
   int fd() const { return fd_.get(); }
   std::byte* data() const { return mapping_.data(); }

@@ -110,7 +110,10 @@ rdmareg_reason rdmareg_endpoint_shut_down(rdmareg_endpoint* endpoint) {
 
 void rdmareg_endpoint_close(rdmareg_endpoint* endpoint) {
   if (endpoint == nullptr || endpoint->stamp.forked()) return;
-  rdmareg_endpoint_shut_down(endpoint);
+  With(endpoint, [](Endpoint& self) {
+    self.Abandon();
+    return Status();
+  });
   delete endpoint;
 }
 

@@ -14,6 +14,10 @@
 namespace rdmareg::client {
 namespace {
 
+constexpr const char* kUnconfirmed =
+    "the daemon did not confirm the endpoint's end, so the NIC may still use the operation's "
+    "memory";
+
 Rdmareg__V1__EndpointRequest About(uint64_t id) {
   Rdmareg__V1__EndpointRequest request = RDMAREG__V1__ENDPOINT_REQUEST__INIT;
   request.id = id;
@@ -131,7 +135,7 @@ Endpoint::Endpoint(std::shared_ptr<Client> client, std::shared_ptr<Queue> queue,
                    EndpointTraits traits)
     : client_(std::move(client)), queue_(std::move(queue)), traits_(traits) {}
 
-Endpoint::~Endpoint() { static_cast<void>(ShutDown()); }
+Endpoint::~Endpoint() { Abandon(); }
 
 Result<rdmareg_address> Endpoint::Address() {
   RDMAREG_TRY(queue_->connection()->Check());
@@ -180,20 +184,29 @@ Result<rdmareg_endpoint_info> Endpoint::Query(std::string& failure) {
                                .receive_entries = rings_.receive.entries()};
 }
 
-Status Endpoint::ShutDown() {
+Status Endpoint::ShutDown() { return Close(/*regardless=*/false); }
+
+void Endpoint::Abandon() { static_cast<void>(Close(/*regardless=*/true)); }
+
+Status Endpoint::Close(bool regardless) {
   const std::lock_guard control(mu_);
-  if (std::exchange(shut_down_, true)) return {};
+  if (shut_down_) return {};
   Connection& connection = *queue_->connection();
   const Status status = connection.Call(kCloseEndpoint, About(traits_.id).base).status();
+  // Not found means that an earlier call, which timed out, has arrived since.
+  const bool closed = status.ok() || status.reason() == Reason::kNotFound || !connection.alive();
+  if (!closed && !regardless) return status;
+  shut_down_ = true;
   {
     const Queue::Lock lock(*queue_);
     queue_->Collect(&rings_);
     rings_.ended = Fail(Reason::kStale, "this endpoint has been closed");
     const proto::FaultInfo flushed = proto::Describe(proto::Fault::kFlushed);
-    queue_->End(rings_, flushed.reason, flushed.message);
+    queue_->End(rings_, closed ? flushed.reason : Reason::kTimeout,
+                closed ? flushed.message : kUnconfirmed);
   }
   notices_ = nullptr;
-  return connection.alive() ? status : Status();
+  return {};
 }
 
 Result<Endpoint::EndpointReply> Endpoint::Ask(const Method<Rdmareg__V1__Endpoint>& method) {

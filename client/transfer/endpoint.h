@@ -44,6 +44,8 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   Status Reset();
   Result<rdmareg_endpoint_info> Query(std::string& failure);
   Status ShutDown();
+  // Shuts it down even if the daemon does not answer.
+  void Abandon();
   void Cancel(uint64_t tag);
   Result<rdmareg_completion> Await(uint64_t tag, Deadline deadline);
 
@@ -59,6 +61,7 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   struct Poster;
 
   Result<EndpointReply> Ask(const Method<Rdmareg__V1__Endpoint>& method);
+  Status Close(bool regardless);
   Status Note(const Rdmareg__V1__Endpoint* state);
 
   // Memory for the bytes of notices, made on first use.

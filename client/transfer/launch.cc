@@ -23,6 +23,9 @@ constexpr size_t kReadsAhead = 2;
 
 constexpr const char* kCopyFailed =
     "the GPU did not finish with the operation's memory; rdmareg_sync on the lease says why";
+constexpr const char* kGone =
+    "the staged lease was released, or its memory freed, before the bytes were copied into it; "
+    "take the completion first";
 constexpr const char* kCutShort =
     "the staged transfer ended part way, when it could not post or copy more";
 
@@ -56,7 +59,7 @@ void Unload(const Cargo& cargo, rdmareg_completion& completion) {
   const Status status = cargo.Unload(completion.bytes, gpu::DeadlineIn(0));
   if (status.ok()) return;
   completion.reason = static_cast<rdmareg_reason>(status.reason());
-  completion.message = kCopyFailed;
+  completion.message = status.reason() == Reason::kStale ? kGone : kCopyFailed;
 }
 
 // Moves a long staged write or read in parts, so that one is copied while the NIC has another. All

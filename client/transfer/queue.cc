@@ -176,7 +176,7 @@ Result<int> Queue::Descriptor() {
     }
   }
   watched_ = std::move(epoll);
-  Arm();
+  if (!sleeper_) Arm();
   Collect(nullptr);
   if (!ready_.empty()) eventfd_write(has_ready_.get(), 1);
   return watched_.get();

@@ -216,3 +216,13 @@ def test_descriptors_in_flight_elsewhere_are_waited_out(daemon, spawn):
     with pytest.raises(Exception, match="in flight"):
         process.run("rdmareg.connect(timeout=timeout).register_fd(fd)", timeout=SHORT)
     assert process.run("threading.Timer(0.2, receiver.close).start(); client.register_fd(fd).valid")
+
+
+@pytest.mark.parametrize("fault, kind", [("fatal", "device_failed"), ("removed", "device_removed")])
+def test_a_client_hears_of_a_lost_device(start_daemon, tmp_path, fault, kind):
+    daemon = start_daemon(devices=[f"soft:faults={tmp_path}"])
+    with rdmareg.connect(daemon.client_dir) as client:
+        (tmp_path / fault).touch()
+        events = []
+        while (kind, "soft0") not in events:
+            events += [(event.kind, event.device) for event in next_events(client)]

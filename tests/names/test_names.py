@@ -1,6 +1,7 @@
 """Names in host memory."""
 
 import concurrent.futures
+import ctypes
 import os
 import subprocess
 
@@ -388,3 +389,18 @@ def test_the_cpp_example_builds_its_table_once(daemon):
 
     first, second = run().split(), run().split()
     assert (first[0], second[0]) == ("built", "found") and first[1:] == second[1:]
+
+
+@pytest.mark.parametrize("relaxed", [False, True])
+def test_a_names_region_serves_only_requests_for_its_ordering(client, relaxed):
+    made = client.create("ordered", PAGE, "r", relaxed=relaxed)
+    hits = client.statistics().hits
+    assert client.register(made.memory, "r", relaxed=not relaxed).regions != made.regions
+    assert client.statistics().hits == hits
+    assert client.register(made.memory, "r", relaxed=relaxed).regions == made.regions
+
+
+def test_a_reserved_field_must_be_zero(client):
+    options = rdmareg._named._OpenOptions(reserved=1)
+    with refused("version", "reserved"):
+        rdmareg._named._open(client._handle, b"any", options, ctypes.c_void_p())

@@ -34,6 +34,7 @@ typedef struct rdmareg_sync_options {
   void* stream;        /* Wait first for the work queued here so far... */
   void* event;         /* ...and for this. */
   uint32_t timeout_ms; /* Default: 30 s. */
+  uint32_t reserved;   /* Must be 0. */
 } rdmareg_sync_options;
 
 /* Brings a lease's memory and what its keys reach into agreement, for one-sided operations by a

@@ -63,7 +63,7 @@ struct SyncOptions {
 
   rdmareg_sync_options ToC() const {
     return {sizeof(rdmareg_sync_options), offset, length, stream, event,
-            detail::GpuTimeout(timeout)};
+            detail::GpuTimeout(timeout),  0};
   }
 };
 

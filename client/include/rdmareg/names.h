@@ -51,6 +51,7 @@ typedef struct rdmareg_commit_options {
   void* stream;
   void* event;
   uint32_t timeout_ms; /* For that work. Default: 30 s. */
+  uint32_t reserved;   /* Must be 0. */
 } rdmareg_commit_options;
 
 /* Waits for the writer's GPU work, then makes the name stand for the whole version. For the work
@@ -79,6 +80,7 @@ typedef struct rdmareg_open_options {
    * further parts with the version of the first. */
   uint64_t version;
   uint32_t part;
+  uint32_t reserved; /* Must be 0. */
 } rdmareg_open_options;
 
 /* Maps a part. The lease has the keys that the creator's had, except in direct mode. */

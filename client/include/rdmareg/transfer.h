@@ -185,9 +185,11 @@ typedef struct rdmareg_endpoint_info {
 RDMAREG_API rdmareg_reason rdmareg_endpoint_create(rdmareg_client* client,
                                                    const rdmareg_endpoint_options* options,
                                                    rdmareg_endpoint** endpoint);
-/* Ends the endpoint and fails other threads' calls on it. Its operations complete as flushed. */
+/* Ends the endpoint and fails other threads' calls on it. Its operations complete as flushed. If
+ * the daemon does not answer, the call fails and the operations keep their leases: call again. */
 RDMAREG_API rdmareg_reason rdmareg_endpoint_shut_down(rdmareg_endpoint* endpoint);
-/* Shuts it down and frees the handle. Accepts NULL. */
+/* Shuts it down and frees the handle. Accepts NULL. If the daemon does not answer, the operations
+ * complete as RDMAREG_TIMEOUT, and the NIC may still use their memory. */
 RDMAREG_API void rdmareg_endpoint_close(rdmareg_endpoint* endpoint);
 
 RDMAREG_API rdmareg_reason rdmareg_endpoint_address(rdmareg_endpoint* endpoint,
@@ -273,6 +275,7 @@ typedef struct rdmareg_transfer {
   void* stream;
   void* event;
   uint32_t timeout_ms;
+  uint32_t reserved; /* Must be 0. */
 } rdmareg_transfer;
 
 /* Moves lists of pages as one operation. The call waits for room, and returns once the last page

@@ -296,7 +296,7 @@ class Endpoint:
         flags = (not signalled, solicited, fence, wait, lazy)  # In the order of RDMAREG_POST_.
         native.flags = sum(1 << bit for bit, wanted in enumerate(flags) if wanted)
         native.timeout_ms = _order.milliseconds(timeout)
-        native.stream, native.event = _order.native(leases, stream, event)
+        native.stream, native.event = _order.native(leases, stream, event, timeout)
         record = Record(next(_numbers), unsigned(tag, "the tag"), native.opcode, leases, _finish)
         if signalled and native.opcode != OPCODES["receive"] and self._unsignalled:
             record.finish = self._forgetter(record.number)

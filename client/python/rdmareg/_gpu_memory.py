@@ -132,6 +132,7 @@ def allocate_pinned(
     length = unsigned(length, "the length")
     _allocate_pinned(client._handle, number(gpu), length, native, handle, pointer)
     lease = Lease(client, handle.value or 0)
+    lease._gpu = gpu
     return lease, Memory(pointer.value or 0, length, lease.memory)
 
 

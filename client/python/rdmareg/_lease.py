@@ -88,6 +88,7 @@ class Lease:
         self._handle = handle
         self._client = client
         self._owner = owner
+        self._gpu: int | None = None  # The GPU that works on it, if no owner can name a stream.
         self._born = _forks
         self._mutex = threading.RLock()
         self._borrowers = 0
@@ -244,7 +245,7 @@ class Lease:
         then copies into or out of a staged lease's twin, or makes writes visible to the GPU.
         """
         with borrow(self) as (handle,):
-            order = _order.native([self], stream, event)
+            order = _order.native([self], stream, event, timeout)
             _order.sync(handle, direction, offset, length, order, timeout)
 
     def _lock(self) -> threading.RLock:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import math
-import sys
 import time
 from collections.abc import Sequence
 from ctypes import POINTER, byref, c_char_p, c_size_t, c_uint32, c_uint64, c_void_p
@@ -123,7 +122,12 @@ class NameOptions(Sized):
 
 
 class _CommitOptions(Sized):
-    _fields_ = [("stream", c_void_p), ("event", c_void_p), ("timeout_ms", c_uint32)]
+    _fields_ = [
+        ("stream", c_void_p),
+        ("event", c_void_p),
+        ("timeout_ms", c_uint32),
+        ("reserved", c_uint32),
+    ]
 
 
 class _OpenOptions(Sized):
@@ -133,6 +137,7 @@ class _OpenOptions(Sized):
         ("gpu", c_char_p),
         ("version", c_uint64),
         ("part", c_uint32),
+        ("reserved", c_uint32),
     ]
 
 
@@ -203,6 +208,8 @@ class NamedLease(Lease):
         self.version = self.info.version
         self.metadata = self.info.metadata
         self.gpu = self.info.parts[self.part].gpu
+        if self.gpu is not None and owner is None:
+            self._gpu = _order.gpu_at(self.pointer or 0)
 
     def __repr__(self) -> str:
         return f"<rdmareg.NamedLease on {self.name!r}, part {self.part}, of {self.length} bytes>"
@@ -232,22 +239,12 @@ class NamedLease(Lease):
         """
         options = _CommitOptions(timeout_ms=_order.milliseconds(timeout))
         if stream is not None or event is not None:
-            options.stream, options.event = _order.native([], stream, event)
+            options.stream, options.event = _order.native([], stream, event, timeout)
         elif self.gpu is not None:
-            for current in _framework_streams(_gpu_topology.find(self.gpu)):
+            for current in _order.framework_streams(_gpu_topology.find(self.gpu)):
                 self.sync(stream=current, timeout=timeout)
         with borrow(self) as (draft,):
             _commit(draft, options)
-
-
-def _framework_streams(gpu: int) -> list[Any]:
-    """The current streams of the frameworks that the program has loaded."""
-    streams = []
-    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-        streams.append(torch.cuda.current_stream(gpu))
-    if cupy := sys.modules.get("cupy"):
-        streams.append(cupy.cuda.get_current_stream(gpu))
-    return streams
 
 
 def create(client: Client, name: str, size: int, options: NameOptions) -> NamedLease:

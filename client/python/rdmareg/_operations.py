@@ -82,6 +82,7 @@ class NativeTransfer(Sized):
         ("stream", c_void_p),
         ("event", c_void_p),
         ("timeout_ms", c_uint32),
+        ("reserved", c_uint32),
     ]
 
 
@@ -167,18 +168,28 @@ class Operation:
 
     def _take(self, timeout_ms: int) -> None:
         record, queue = self._record, self._endpoint.queue
-        native = NativeCompletion(record.number, self._endpoint.id, opcode=record.opcode)
+        native = NativeCompletion()
         try:
             _await(self._endpoint._handle, record.number, native, timeout_ms)
         except Error as error:
             if error.reason != "not_found":
                 raise
             if self._signalled:
-                while record.completion is None:  # Another thread has just taken it.
-                    time.sleep(0)
-                return
-            queue._records.setdefault(record.number, record)
-        queue._resolve(native)
+                self._await_taker(timeout_ms)
+            else:
+                queue._records.setdefault(record.number, record)
+                native = NativeCompletion(record.number, self._endpoint.id, opcode=record.opcode)
+        finally:
+            if native.opcode:  # C gives a completion only once, so Ctrl-C must not lose it.
+                queue._resolve(native)
+
+    def _await_taker(self, timeout_ms: int) -> None:
+        """Another thread has just taken the completion, and is about to record it."""
+        deadline = time.monotonic() + timeout_ms / 1000
+        while self._record.completion is None:
+            if time.monotonic() >= deadline:
+                raise Error("timeout", "the completion was taken by a call that was interrupted")
+            time.sleep(0.0001)
 
     def _result(self) -> Completion:
         completion = self._record.completion

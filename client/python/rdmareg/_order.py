@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+import sys
+from collections.abc import Collection, Iterable
 from ctypes import POINTER, c_int32, c_uint32, c_uint64, c_void_p
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +25,7 @@ class _SyncOptions(Sized):
         ("stream", c_void_p),
         ("event", c_void_p),
         ("timeout_ms", c_uint32),
+        ("reserved", c_uint32),
     ]
 
 
@@ -58,8 +60,22 @@ def milliseconds(timeout: float | None) -> int:
     return 0 if timeout is None else max(math.ceil(min(timeout * 1000, 2**32 - 1)), 1)
 
 
+def gpu_at(pointer: int) -> int:
+    return max(int(_gpu_of(pointer)), 0)
+
+
+def framework_streams(gpu: int) -> list[Any]:
+    """The current streams of the frameworks that the program has loaded."""
+    streams = []
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        streams.append(torch.cuda.current_stream(gpu))
+    if cupy := sys.modules.get("cupy"):
+        streams.append(cupy.cuda.get_current_stream(gpu))
+    return streams
+
+
 def wait_for(span: Span, stream: int) -> None:
-    stream_wait(max(_gpu_of(span.pointer), 0), stream, 0)
+    stream_wait(gpu_at(span.pointer), stream, 0)
 
 
 def wait_for_current(span: Span) -> None:
@@ -79,9 +95,14 @@ def current_stream(spans: Iterable[Any]) -> int | None:
     return min(streams, default=None)
 
 
-def native(leases: Iterable[Lease], stream: Any, event: Any) -> tuple[int | None, int | None]:
+def native(
+    leases: Collection[Lease], stream: Any, event: Any, timeout: float | None
+) -> tuple[int | None, int | None]:
     """The stream and event for C. With neither given, the framework's current stream counts."""
     if stream is None and event is None:
+        for gpu in {lease._gpu for lease in leases if lease._gpu is not None}:
+            for current in framework_streams(gpu) or [DEFAULT_STREAM]:
+                stream_wait(gpu, stream_handle(current), milliseconds(timeout))
         return current_stream(lease._owner for lease in leases), None
     return (
         None if stream is None or stream is False else stream_handle(stream),

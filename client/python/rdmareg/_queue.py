@@ -107,7 +107,7 @@ class Queue:
         make(*arguments, self._handle)
         self._client = client
         self._records: dict[int, Record] = {}
-        self._taken: dict[int, Completion] = {}  # On behalf of coroutines, and not yet claimed.
+        self._taken: dict[int, Completion] = {}  # By coroutines or interrupted calls; unclaimed.
         self._sleepers: list[asyncio.Future[None]] = []
 
     def __del__(self, close: Callable[..., None] = _close) -> None:
@@ -137,8 +137,14 @@ class Queue:
 
     def _take(self, function: Callable[..., None], *timeout: int) -> dict[int, Completion]:
         batch, count = (NativeCompletion * _BATCH)(), c_size_t()
-        function(self._handle, batch, len(batch), count, *timeout)
-        return {native.tag: self._resolve(native) for native in batch[: count.value]}
+        taken = self._taken  # If Ctrl-C comes as C returns, they wait there for the next call.
+        try:
+            function(self._handle, batch, len(batch), count, *timeout)
+            taken = {}
+        finally:
+            for native in batch[: count.value]:
+                taken[native.tag] = self._resolve(native)
+        return taken
 
     def _claim(self) -> list[Completion]:
         claimed = (self._taken.pop(number, None) for number in list(self._taken))
