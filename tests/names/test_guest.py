@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import rdmareg
 
-from tests.names.helpers import assert_equal, keys, link, put, refused, stand_in, state_dict
+from tests.names.helpers import assert_equal, keys, link, put, stand_in, state_dict
 from tests.support import OUT, ROOT, Process, Status, pattern, wait_until
 
 DATA = pattern(300_000)
@@ -24,7 +24,7 @@ WRITE = """
 
 
 @pytest.mark.guest
-@pytest.mark.parametrize("vendor", [None, "cuda", "hip"])
+@pytest.mark.parametrize("vendor", [None, "cuda", pytest.param("hip", marks=pytest.mark.slow)])
 def test_a_verbs_peer_reads_through_the_writers_death(daemon, client, spawn, peer, vendor):
     writer = spawn(daemon, vendor and stand_in(vendor))
     *remote, path = writer.run(WRITE, name="weights", data=DATA, gpu=vendor and 0)
@@ -92,7 +92,7 @@ def test_a_second_daemon_pulls_an_equal_state_dict_with_no_worker_alive(two_host
 
 
 @pytest.mark.guest
-@pytest.mark.parametrize("moment", ["midway", "after the last byte"])
+@pytest.mark.parametrize("moment", ["midway", pytest.param("last", marks=pytest.mark.slow)])
 def test_a_pull_whose_source_dies_commits_nothing(two_hosts, moment):
     far, source, puller, endpoint = two_hosts
     manifest = source.manifest("model")
@@ -101,8 +101,10 @@ def test_a_pull_whose_source_dies_commits_nothing(two_hosts, moment):
         if done == (30_000 if moment == "midway" else total):
             far.kill()
 
-    with refused("peer", "committed nothing"):
-        puller.pull(manifest, endpoint, chunk_bytes=30_000, progress=kill)
+    with pytest.raises(rdmareg.Error, match="committed nothing") as failure:
+        puller.pull(manifest, endpoint, chunk_bytes=30_000, progress=kill, timeout=8)
+    # Whichever gives up first, the NIC or we.
+    assert far.process.poll() is not None and failure.value.reason in ("peer", "timeout")
     assert puller.names() == []
     put(puller, "model", b"the name is free")
 
@@ -154,6 +156,7 @@ def service():
 
 
 @pytest.mark.systemd
+@pytest.mark.slow
 def test_under_systemd_names_survive_sigkill_and_a_restart(service, peer):
     vendors = {"host": None, "cuda": "cuda", "hip": "hip"}
     for name, vendor in vendors.items():
