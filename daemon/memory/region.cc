@@ -31,7 +31,9 @@ Region::Region(const RegionSpec& spec, BufferKind kind, std::shared_ptr<Domain> 
     : id_(next_id++),
       spec_(spec),
       kind_(kind),
-      device_(domain->device().shared_from_this()),
+      device_(&domain->device()),
+      device_name_(device_->name()),
+      max_region_bytes_(device_->caps().max_region_bytes),
       since_(absl::Now()),
       base_(RandomBase()),
       domain_(std::move(domain)) {}
@@ -83,17 +85,15 @@ Segment Region::SegmentAt(uint64_t offset) const {
 // A range that fits is never split. Otherwise the splits fall on page boundaries, so that no
 // aligned word, which an atomic operation needs whole, lies in two segments.
 uint64_t Region::SegmentIndex(uint64_t offset) const {
-  const uint64_t most = device_->caps().max_region_bytes;
-  if (spec_.length <= most) return 0;
-  return (offset - RoundDown(spec_.offset, PageSize())) / SegmentStride(most);
+  if (spec_.length <= max_region_bytes_) return 0;
+  return (offset - RoundDown(spec_.offset, PageSize())) / SegmentStride(max_region_bytes_);
 }
 
 uint64_t Region::SegmentEnd(uint64_t offset) const {
-  const uint64_t most = device_->caps().max_region_bytes;
   const uint64_t end = spec_.offset + spec_.length;
-  if (spec_.length <= most) return end;
-  return std::min(
-      end, RoundDown(spec_.offset, PageSize()) + (SegmentIndex(offset) + 1) * SegmentStride(most));
+  if (spec_.length <= max_region_bytes_) return end;
+  return std::min(end, RoundDown(spec_.offset, PageSize()) +
+                           (SegmentIndex(offset) + 1) * SegmentStride(max_region_bytes_));
 }
 
 }  // namespace rdmareg

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
 
 #include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
@@ -57,7 +58,8 @@ class Region {
   RegionId id() const { return id_; }
   const RegionSpec& spec() const { return spec_; }
   BufferKind kind() const { return kind_; }
-  Device& device() const { return *device_; }
+  const std::string& device_name() const { return device_name_; }
+  bool IsOn(const Device& device) const { return &device == device_; }
   absl::Time since() const { return since_; }
   uint64_t segment_count() const;
 
@@ -77,7 +79,10 @@ class Region {
   const RegionId id_;
   const RegionSpec spec_;
   const BufferKind kind_;
-  const std::shared_ptr<Device> device_;
+  // Only `domain_` keeps the device open, so that a revoked lease cannot hold up its removal.
+  const Device* const device_;
+  const std::string device_name_;
+  const uint64_t max_region_bytes_;
   const absl::Time since_;
   const uint64_t base_;  // The address by which the NIC knows the buffer's first byte.
   absl::InlinedVector<Keys, 1> keys_;

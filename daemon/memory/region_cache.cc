@@ -127,7 +127,7 @@ absl::StatusOr<RegionCache::Entry*> RegionCache::AwaitHit(const RegionSpec& spec
     if (absl::Now() >= deadline) {
       return Error(Reason::kBusy,
                    "%s is still registering this range as region %d; try again later",
-                   entry.region->device().name(), id);
+                   entry.region->device_name(), id);
     }
     settled_.WaitWithDeadline(&mu_, deadline);
   }
@@ -168,7 +168,7 @@ absl::Status RegionCache::LetGo(const Lease::Regions& regions) {
 absl::Status RegionCache::Retire(Region& region) {
   const absl::Status ended = region.Deregister();
   if (!ended.ok()) {
-    Log(Severity::kError, "%s may still reach region %d of tenant %s: %s", region.device().name(),
+    Log(Severity::kError, "%s may still reach region %d of tenant %s: %s", region.device_name(),
         region.id(), tenant_->name(), ended.message());
   }
   absl::MutexLock lock(&mu_);

@@ -48,7 +48,7 @@ std::vector<std::shared_ptr<Lease>> RegionCache::Condemn(std::span<const RegionI
     if (!tenant_->audit().Admit(AuditLog::Event::kRevocation)) continue;
     tenant_->audit().Write(AuditLog::Event::kRevocation,
                            {{"region", std::to_string(region->id())},
-                            {"device", region->device().name()},
+                            {"device", region->device_name()},
                             {"bytes", std::to_string(region->spec().length)}});
   }
 
@@ -80,7 +80,7 @@ absl::Status RegionCache::AwaitEnd(RegionId id, absl::Time deadline) {
   for (bool late = false;; late = settled_.WaitWithDeadline(&mu_, deadline)) {
     const auto entry = entries_.find(id);
     if (entry == entries_.end()) return absl::OkStatus();
-    const std::string& device = entry->second.region->device().name();
+    const std::string& device = entry->second.region->device_name();
     if (entry->second.state == RegionState::kStuck) {
       return Error(Reason::kDevice,
                    "%s refused to deregister region %d and may still reach it; revoke it again, or "

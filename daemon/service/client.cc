@@ -48,7 +48,7 @@ absl::Status Client::Grant(const std::shared_ptr<Lease>& lease) {
                             {"pid", std::to_string(peer().pid)},
                             {"lease", std::to_string(lease->id())},
                             {"region", std::to_string(region.id())},
-                            {"device", region.device().name()},
+                            {"device", region.device_name()},
                             {"bytes", std::to_string(lease->terms().length)},
                             {"access", std::to_string(lease->terms().access)},
                             {"label", lease->owner().label}});

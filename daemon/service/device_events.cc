@@ -34,7 +34,7 @@ std::optional<Event::Kind> KindForClients(DeviceEvent::Kind kind) {
 void RevokeRegionsOn(RegionCache& cache, const DeviceEvent& loss) {
   std::vector<RegionId> ids;
   for (const RegionCache::Listing& listing : cache.ListRegions()) {
-    if (&listing.region->device() == loss.device.get()) ids.push_back(listing.region->id());
+    if (listing.region->IsOn(*loss.device)) ids.push_back(listing.region->id());
   }
   // Nobody awaits the result, and a region that will not go is logged.
   cache.Revoke(ids, loss.what, absl::Now()).IgnoreError();

@@ -21,7 +21,7 @@ void Fill(const Lease& lease, v1::Lease& message) {
   message.set_kind(static_cast<v1::BufferKind>(lease.regions().front()->kind()));
   for (const auto& region : lease.regions()) {
     v1::Placement& placement = *message.add_placements();
-    placement.set_device(region->device().name());
+    placement.set_device(region->device_name());
     placement.set_region(region->id());
     for (uint64_t offset = 0; offset < terms.length;) {
       const Segment segment = lease.SegmentAt(*region, offset);

@@ -7,10 +7,15 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <infiniband/verbs.h>
+#include <rdma/ib_user_ioctl_cmds.h>
+#include <rdma/ib_user_verbs.h>
+#include <rdma/rdma_user_ioctl_cmds.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/sysmacros.h>
 #include <unistd.h>
 
@@ -64,6 +69,33 @@ static struct ibv_context* open_device_of(int cmd_fd) {
   REAL(ibv_free_device_list)(devices);
   errno = error;
   return context;
+}
+
+// rxe rings its send doorbell with write(), which the kernel takes only from the process that
+// opened the context. Importers are meant to send such commands through an ioctl.
+ssize_t write(int fd, const void* bytes, size_t size) {
+  const ssize_t written = syscall(SYS_write, fd, bytes, size);
+  const struct ib_uverbs_cmd_hdr* header = bytes;
+  const struct ib_uverbs_post_send* post = (const void*)(header + 1);
+  if (written >= 0 || errno != EACCES || size != sizeof(*header) + sizeof(*post) ||
+      header->command != IB_USER_VERBS_CMD_POST_SEND) {
+    return written;
+  }
+  const struct ib_uverbs_attr attributes[] = {
+      {.attr_id = UVERBS_ATTR_WRITE_CMD, .len = sizeof(uint64_t), .data = header->command},
+      {.attr_id = UVERBS_ATTR_CORE_IN, .len = sizeof(*post), .data = (uintptr_t)post},
+      {.attr_id = UVERBS_ATTR_CORE_OUT, .len = header->out_words * 4, .data = post->response},
+  };
+  union {
+    struct ib_uverbs_ioctl_hdr head;
+    char room[sizeof(struct ib_uverbs_ioctl_hdr) + sizeof(attributes)];
+  } call = {.head = {.length = sizeof(call),
+                     .object_id = UVERBS_OBJECT_DEVICE,
+                     .method_id = UVERBS_METHOD_INVOKE_WRITE,
+                     .num_attrs = sizeof(attributes) / sizeof(*attributes),
+                     .driver_id = RDMA_DRIVER_RXE}};
+  memcpy(call.room + sizeof(call.head), attributes, sizeof(attributes));
+  return ioctl(fd, RDMA_VERBS_IOCTL, &call) == 0 ? (ssize_t)size : -1;
 }
 
 // rxe keeps nothing of the kernel's context in user space, so a fresh one can swap descriptors.

@@ -190,7 +190,8 @@ absl::Status VerbsQueuePair::Connect(const Connection& c) {
       .max_dest_rd_atomic = std::min(c.reads_in, device.caps().max_reads_in),
       .min_rnr_timer = c.rnr_timer,
       .timeout = c.timeout,
-      .retry_cnt = c.retries,
+      // rxe takes 7 to mean for ever, as the specification does only for the other count.
+      .retry_cnt = std::min<uint8_t>(c.retries, device.caps().provider == "rxe" ? 6 : 7),
       .rnr_retry = c.rnr_retries,
   };
   int to_receive = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;

@@ -91,7 +91,7 @@ v1::RegionInfo Describe(const Tenant& tenant, const RegionCache::Listing& listin
   v1::RegionInfo info;
   info.set_id(region.id());
   info.set_tenant(tenant.name());
-  info.set_device(region.device().name());
+  info.set_device(region.device_name());
   info.set_kind(region.kind() == BufferKind::kDmaBuf ? "dmabuf" : "memfd");
   info.set_state(NameOf(listing.state));
   info.set_offset(region.spec().offset);
@@ -172,7 +172,7 @@ void ListTenants(Host& host, const v1::Filter& filter, Emit<v1::TenantInfo> emit
 
     auto& devices = uses[tenant.name()];
     for (const RegionCache::Listing& listing : state->regions->ListRegions()) {
-      v1::TenantInfo::OnDevice& use = devices[listing.region->device().name()];
+      v1::TenantInfo::OnDevice& use = devices[listing.region->device_name()];
       use.set_regions(use.regions() + 1);
       use.set_bytes(use.bytes() + listing.region->spec().length);
       if (listing.state == RegionState::kStuck) use.set_stuck_regions(use.stuck_regions() + 1);
