@@ -5,6 +5,7 @@
 #include <sys/syscall.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cerrno>
 #include <utility>
 
@@ -88,12 +89,16 @@ class Guard : public EventLoop::Watcher, public std::enable_shared_from_this<Gua
     return Accept(verdict);
   }
 
-  bool MayRead() { return Accept(tenant().CheckOverdraft()); }
+  bool MayRead() { return !refused_ && Accept(tenant().CheckOverdraft()); }
 
  private:
+  // A refusal must last, since gRPC forgets an error that follows a good read.
   bool Accept(const absl::Status& verdict) {
-    if (!verdict.ok()) tenant().NoteRefusal(0, "rpc.sock", verdict);
-    return verdict.ok();
+    if (verdict.ok()) return true;
+    refused_ = true;
+    shutdown(socket(), SHUT_RDWR);
+    tenant().NoteRefusal(0, "rpc.sock", verdict);
+    return false;
   }
 
   int socket() const { return connection_->socket.get(); }
@@ -112,6 +117,7 @@ class Guard : public EventLoop::Watcher, public std::enable_shared_from_this<Gua
   EventLoop& loop_;
   const std::shared_ptr<const PeerSocket> connection_;
   const uint64_t cookie_;
+  std::atomic<bool> refused_ = false;
   absl::Mutex mu_;
   Http2Budget budget_ ABSL_GUARDED_BY(mu_);
 };

@@ -98,8 +98,8 @@ class Walk:
     def expect(self, reason, call):
         with pytest.raises(rdmareg.Error) as failure:
             call()
-        assert failure.value.reason == reason, failure.value
-        self.seen[f"refused as {reason}"] += 1
+        assert failure.value.reason in ({reason} if isinstance(reason, str) else reason), failure
+        self.seen[f"refused as {failure.value.reason}"] += 1
 
     def acquire(self, actor, devices, want, call):
         """Returns the plan and the result of `call`, or None twice where that rightly fails."""
@@ -230,7 +230,8 @@ class Walk:
         if self.model.drained & {actor.tenant, "soft0"}:
             return
         if not exists:
-            return self.expect("not_found", lambda: actor.client.open(name))
+            # For a while, the daemon remembers why a name went.
+            return self.expect({"not_found", "revoked"}, lambda: actor.client.open(name))
         with actor.client.open(name) as found:
             assert found.memory[:3] == actor.tenant[:3].encode()
             assert list(found.regions.values()) == self.model.held_by(holder)

@@ -8,6 +8,7 @@ import resource
 import signal
 import socket
 import struct
+import time
 
 import grpc
 import pytest
@@ -195,11 +196,16 @@ ACKNOWLEDGE = http2_frame(4, 1, 0)
      lambda _: http2_frame(9, 0, 1, bytes(1000)), "headers are over"),
 ], ids=["calls never read", "calls cancelled", "an endless request", "endless headers"])
 def test_a_flood_without_a_token_ends_its_connection(daemon, red_dir, opening, repeated, limit):
-    with w.dial(red_dir, "rpc.sock") as stream, pytest.raises(ConnectionError):
-        stream.sendall(PREFACE + opening)
-        for i in range(1, 20000, 2):
-            stream.sendall(repeated(i))
-    wait_until(lambda: limit in daemon.log(), "the refusal to be audited")
+    def flood():
+        with w.dial(red_dir, "rpc.sock") as stream, pytest.raises(ConnectionError):
+            stream.sendall(PREFACE + opening)
+            for i in range(1, 20000, 2):
+                stream.sendall(repeated(i))
+                time.sleep(0.0001)
+        return limit in daemon.log()
+
+    # A flood that outruns HTTP/2's flow control is ended by gRPC, before it meets our limit.
+    wait_until(flood, "the refusal to be audited")
 
 
 def test_a_bad_header_in_a_large_set_is_survived(red_dir, check_blue):
