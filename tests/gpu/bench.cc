@@ -1,20 +1,21 @@
-// Measures gpu_hit and gpu_staged against the CUDA driver alone, and prints them as JSON. It needs
-// a daemon at $RDMAREG_DIR. Without an NVIDIA GPU it prints no rows.
+// Measures gpu_hit and gpu_staged against the CUDA driver alone. It needs a daemon
+// at $RDMAREG_DIR. Without an NVIDIA GPU it prints no rows.
 #include <dlfcn.h>
 
 #include <algorithm>
-#include <chrono>
 #include <cstdio>
-#include <cstdlib>
 #include <rdmareg.hpp>
 #include <vector>
 
 #include "client/gpu/vendor_api.h"
+#include "tests/bench/measure.h"
 
 namespace {
 
 namespace api = rdmareg::client::gpu::api;
 namespace gpu = rdmareg::gpu;
+using rdmareg::bench::Require;
+using rdmareg::bench::Seconds;
 
 constexpr int kRounds = 21;
 
@@ -23,36 +24,12 @@ Type* Driver(const char* symbol) {
   return reinterpret_cast<Type*>(dlsym(dlopen("libcuda.so.1", RTLD_LAZY), symbol));
 }
 
-void Require(bool condition, const char* what) {
-  if (condition) return;
-  std::fprintf(stderr, "gpu_bench: %s\n", what);
-  std::exit(1);
-}
-
-template <typename Work>
-double Seconds(Work work) {
-  const auto start = std::chrono::steady_clock::now();
-  work();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-}
-
 // `ours` and `peer` return what they took. `figure` turns the seconds of one round into the row's
 // unit.
 template <typename Ours, typename Peer, typename Figure>
 void Row(const char* id, const char* unit, Ours ours, Peer peer, Figure figure) {
-  std::vector<double> our_figures;
-  std::vector<double> peer_figures;
-  for (int round = 0; round < kRounds; ++round) {
-    our_figures.push_back(figure(ours()));
-    peer_figures.push_back(figure(peer()));
-  }
-  std::ranges::sort(our_figures);
-  std::ranges::sort(peer_figures);
-  std::printf(R"("%s": {"ours": %.2f, "peer": %.2f, "unit": "%s"})", id, our_figures[kRounds / 2],
-              peer_figures[kRounds / 2], unit);
-  std::fprintf(stderr, "%s, quartiles in %s: ours %.2f to %.2f, peer %.2f to %.2f\n", id, unit,
-               our_figures[kRounds / 4], our_figures[3 * kRounds / 4], peer_figures[kRounds / 4],
-               peer_figures[3 * kRounds / 4]);
+  rdmareg::bench::Compare(
+      id, unit, kRounds, [&] { return figure(ours()); }, [&] { return figure(peer()); });
 }
 
 // The tensors are spread over a model's allocations.
@@ -105,7 +82,7 @@ void Hit(rdmareg::Client& client) {
       }),
       round([&] { return Seconds(queries); }), nanoseconds);
   std::fprintf(stderr, "gpu_hit leaves out the release: %.2f ns\n",
-               nanoseconds(releasing / kRounds));
+               nanoseconds(releasing / (kRounds + 1)));
 }
 
 void Staged(rdmareg::Client& client) {
@@ -129,17 +106,13 @@ int main() try {
   if (const auto runtime = gpu::Runtime(RDMAREG_GPU_CUDA); !runtime.ok()) {
     std::fprintf(stderr, "gpu_hit and gpu_staged are left out: %s\n",
                  runtime.status().message().c_str());
-    std::puts("{}");
     return 0;
   }
   Require(Driver<api::Code(void*)>("cuCtxPushCurrent_v2")(*gpu::PrimaryContext()) == 0,
           "no context");
   rdmareg::Client client = *rdmareg::Client::Connect();
-  std::printf("{");
   Hit(client);
-  std::printf(", ");
   Staged(client);
-  std::puts("}");
 } catch (const std::exception& error) {
   std::fprintf(stderr, "gpu_bench: %s\n", error.what());
   return 1;

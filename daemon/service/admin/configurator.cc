@@ -142,7 +142,7 @@ absl::Status Configurator::ServeMetrics(const std::optional<ListenAddress>& addr
   if (address)
     started = MetricsServer::Start(host_, *address, [this] { return report().error.empty(); });
   if (started.ok()) {
-    metrics_ = *std::move(started);
+    metrics_.swap(*started);
     metrics_address_ = address;
   }
   absl::MutexLock lock(&mu_);
