@@ -36,6 +36,9 @@ void FrameSocket::Shutdown() {
   doorbell_.Unwatch(socket_.get());
   // Unlike close, this ends the connection even if a child made without fork handlers has a copy.
   shutdown(socket_.get(), SHUT_RDWR);
+  // The daemon keeps a connection charged for as long as anything in it is unread.
+  for (char unread = 0; recv(socket_.get(), &unread, 1, MSG_DONTWAIT) > 0;) {
+  }
 }
 
 Result<FrameSocket::Greeting> FrameSocket::Greet(uint64_t features, Deadline deadline) {

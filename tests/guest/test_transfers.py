@@ -1,5 +1,6 @@
 """The data path between real queue pairs: two daemons, foreign peers, link flaps, direct mode."""
 
+import contextlib
 import random
 import subprocess
 
@@ -13,7 +14,7 @@ from pyverbs.pd import PD
 from pyverbs.qp import QP, QPAttr, QPCap, QPInitAttr
 from pyverbs.wr import SGE, RecvWR, SendWR
 
-from rdmareg import Address, Pages, Remote
+from rdmareg import Address, Error, Pages, Remote
 from tests.support import Status, pattern, public_out, run_as, wait_until
 from tests.transfer.support import PATIENT, canaries, connect, fails, filled, only, pair, rejoin
 
@@ -147,7 +148,12 @@ def test_a_link_flap_gives_events_and_an_error_and_then_endpoints_connect_again(
         wait_until(lambda: all(device.health == "healthy" for device in client.devices()))
         wait_until(lambda: "192.0.2.2" in client.devices()[1].ports[0].addresses)
 
-        rejoin(a, b)
+        def rejoined():  # For a moment, the kernel remembers that the neighbour did not answer.
+            with contextlib.suppress(Error):
+                rejoin(a, b)
+                return True
+
+        wait_until(rejoined)
         a.write(source, target.remote(), 8).wait()
         assert target.memory == 2 * pattern(8)
 

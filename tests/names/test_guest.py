@@ -103,7 +103,7 @@ def test_a_pull_whose_source_dies_commits_nothing(two_hosts, moment):
 
     with pytest.raises(rdmareg.Error, match="committed nothing") as failure:
         puller.pull(manifest, endpoint, chunk_bytes=30_000, progress=kill, timeout=8)
-    # Whichever gives up first, the NIC or we.
+    # Whichever gives up first: the NIC, or the pull.
     assert far.process.poll() is not None and failure.value.reason in ("peer", "timeout")
     assert puller.names() == []
     put(puller, "model", b"the name is free")
