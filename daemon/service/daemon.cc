@@ -86,6 +86,7 @@ class Daemon {
     ASSIGN_OR_RETURN(loop_, EventLoop::Create());
     ASSIGN_OR_RETURN(liveness_, Liveness::Create(epoch));
     keeper_ = std::make_unique<ServiceKeeper>(*loop_);
+    // NOLINTNEXTLINE(modernize-make-unique): it cannot make an aggregate in clang 14.
     host_.reset(new Host{epoch, absl::Now(), *loop_, *liveness_, *devices_,
                          Tenants(config.policy, *keeper_)});
     devices_->Start([this](const DeviceEvent& event) { HandleDeviceEvent(*host_, event); });
