@@ -104,13 +104,24 @@ def resident_mib(daemon):
     return int(re.search(r"RssAnon:\s+(\d+)", status)[1]) / 1024
 
 
+def threads_of(daemon):
+    """The names of our threads, and the number in gRPC's pools, which grow a little and stay."""
+    names = []
+    for task in Path(f"/proc/{daemon.pid}/task").iterdir():
+        with contextlib.suppress(OSError):
+            names.append((task / "comm").read_text().strip())
+    pools = r"grpc|event_engine|timer_manager|nexting_thread|\w+-execut"
+    ours = sorted(name for name in names if not re.match(pools, name))
+    return ours, len(names) - len(ours)
+
+
 def buffer_mappings(daemon):
     return Path(f"/proc/{daemon.pid}/maps").read_text().count("/memfd:test")
 
 
 def test_everything_returns_to_the_start_after_random_kills(start_daemon):
     daemon, chance = start_daemon(POLICY), random.Random(0)
-    threads, memory = daemon.threads(), []
+    (threads, pooled), memory = threads_of(daemon), []
     with full_house(daemon) as crowd:
         for _ in range(20):
             newcomers = [crowd.add(crowd.kill(pid))
@@ -125,7 +136,8 @@ def test_everything_returns_to_the_start_after_random_kills(start_daemon):
 
     daemon.wait_until_idle()
     assert buffer_mappings(daemon) == 0
-    wait_until(lambda: daemon.threads() <= threads, lambda: f"{threads}, not {daemon.threads()}")
+    wait_until(lambda: threads_of(daemon)[0] == threads, lambda: f"{threads_of(daemon)}")
+    assert threads_of(daemon)[1] <= pooled + 4
     with rdmareg.connect(daemon.runtime_dir / "tenants/t0") as client:
         used = {name for name, usage in client.quota().items() if usage.used}
         assert used == {"clients", "connections", "requests"}
