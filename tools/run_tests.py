@@ -138,7 +138,8 @@ class Run:
         """The host's quick tests, with daemon and library both instrumented."""
         with sanitizers.environment(name) as preload:
             if self.prepare(f"{name}-build", "./dev", "build", f"--config={name}"):
-                self.bazel(f"{name}-bazel", f"--config={name}")
+                self.bazel(f"{name}-bazel", f"--config={name}",
+                           f"--run_under=env LD_PRELOAD={preload['LD_PRELOAD']}")
                 mark = "host and not (slow or packaged or uninstrumented)"
                 self.pytest(f"{name}-host", mark, self.paths, preload)
 

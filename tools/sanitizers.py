@@ -15,12 +15,24 @@ def _output(*command: str) -> str:
     return subprocess.check_output(command, text=True).strip()
 
 
+def _starter(folder: Path) -> Path:
+    """A library that starts clang 14's shared TSan, which would otherwise be entered unready."""
+    library = folder / "starter.so"
+    source = "void __tsan_init(); __attribute__((constructor)) void start() { __tsan_init(); }"
+    subprocess.run(["clang", "-xc", "-", "-shared", "-fPIC", "-Wl,-z,initfirst", "-o", library],
+                   input=source, text=True, check=True)
+    return library
+
+
 @contextlib.contextmanager
 def environment(name: str) -> Iterator[dict[str, str]]:
-    """Sets the variables for building and running, and yields those that Python needs besides."""
+    """Sets the variables for building and running, and yields those that tests need besides."""
     folders = [_output("clang", "-print-runtime-dir")]
+    # The runtime must be first in a process, and must find the C++ library as it starts.
+    preload = f"{folders[0]}/libclang_rt.{name}-{platform.machine()}.so:libstdc++.so.6"
     if name == "tsan":
         folders.append(_output("tools/sanitize/abseil.sh"))
+        preload += f":{_starter(Path(folders[-1]))}"
     shared = "allocator_may_return_null=1"
     with mock.patch.dict(os.environ, {
         "RDMAREG_SANITIZER": name,
@@ -28,11 +40,11 @@ def environment(name: str) -> Iterator[dict[str, str]]:
         "LD_LIBRARY_PATH": ":".join(folders),
         "ASAN_OPTIONS": shared,
         "TSAN_OPTIONS": f"{shared}:halt_on_error=1:die_after_fork=0:"
+                        "ignore_noninstrumented_modules=1:"
                         f"suppressions={Path('tools/sanitize/tsan.supp').resolve()}",
     }):
         yield {
-            # The runtime must be first in a process, and must find the C++ library as it starts.
-            "LD_PRELOAD": f"{folders[0]}/libclang_rt.{name}-{platform.machine()}.so:libstdc++.so.6",
+            "LD_PRELOAD": preload,
             # Python never frees all that it has. The tests' Daemon turns the check on again.
             "ASAN_OPTIONS": f"{shared}:detect_leaks=0",
         }
