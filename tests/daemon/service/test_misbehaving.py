@@ -303,6 +303,7 @@ def test_a_killed_clients_thousand_regions_go_with_it(daemon, spawn, red_dir):
     assert daemon.totals()["regions"] == 1
 
 
+@pytest.mark.uninstrumented  # Without a spare descriptor, UBSan takes every vptr for invalid.
 def test_the_daemon_survives_running_out_of_descriptors(daemon, red, red_dir, buffer):
     red.usage()
     limits = resource.prlimit(daemon.pid, resource.RLIMIT_NOFILE)
