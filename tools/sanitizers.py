@@ -45,6 +45,8 @@ def environment(name: str) -> Iterator[dict[str, str]]:
     }):
         yield {
             "LD_PRELOAD": preload,
+            # TSan turns vfork into fork, in which the handlers of Python's gRPC can deadlock.
+            "GRPC_ENABLE_FORK_SUPPORT": "0",
             # Python never frees all that it has. The tests' Daemon turns the check on again.
             "ASAN_OPTIONS": f"{shared}:detect_leaks=0",
         }

@@ -170,7 +170,8 @@ def test_the_library_reports_a_ring_that_its_program_has_overwritten(client):
 
     with fails("flushed", "garbled"):
         receive.wait()
-    assert [(c.tag, c.error.reason) for c in queue.wait()] == [(1, "protocol")]
+    # It is flushed if the NIC got it before the daemon looked at the other ring.
+    assert [(c.tag, c.error.reason) for c in queue.wait()] in ([(1, "protocol")], [(1, "flushed")])
     lease.release()
     a, _b = pair(client, queue=queue)
     a.write(None, None).wait()
