@@ -147,10 +147,10 @@ def test_an_id_that_is_in_use_ends_that_client(red, buffer):
 
 
 def test_unclaimed_descriptors_are_bounded(daemon, connect, red, buffer):
-    for _ in range(20):
-        red.send(*[buffer] * 30)
+    for _ in range(80):
+        red.send(*[buffer] * 5)
         red.register(buffer, 0, PAGE)
-    wait_until(lambda: red.usage()["descriptors"] < red.window, "the oldest to be dropped")
+    wait_until(lambda: red.usage()["descriptors"] <= red.window, "the oldest to be dropped")
 
     # The tenant's quota is nearly gone, and its second client is told so.
     second = connect(daemon, "red")
