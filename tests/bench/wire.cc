@@ -5,7 +5,9 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cmath>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <random>
 #include <thread>
@@ -26,11 +28,16 @@ double Perftest(const std::string& arguments, int column) {
                              "until ss -Hltn sport 18515 | grep -q .; do sleep 0.1; done; " +
                              program + " 127.0.0.1 2>/dev/null | awk '$1 ~ /^[0-9]+$/ {print $" +
                              std::to_string(column) + "}'; wait";
-  FILE* const output = popen(script.c_str(), "r");
-  char line[64] = {};
-  Require(output != nullptr && std::fgets(line, sizeof line, output) != nullptr, "perftest failed");
-  pclose(output);
-  return std::stod(line);
+  // Under emulation perftest sometimes fails to calibrate its clock, and reports 0 or infinity.
+  for (int attempt = 0; attempt < 20; ++attempt) {
+    FILE* const output = popen(script.c_str(), "r");
+    Require(output != nullptr, "cannot start perftest");
+    char line[64] = {};
+    const double figure = std::fgets(line, sizeof line, output) ? std::strtod(line, nullptr) : 0;
+    pclose(output);
+    if (std::isnormal(figure)) return figure;
+  }
+  Fail("perftest gave no figure");
 }
 
 UniqueFd NewDmaBuf(size_t size) {
