@@ -16,27 +16,8 @@ ctl::Context ContextFor(const std::string& runtime_dir) {
   return {.runtime_dir = runtime_dir, .timeout = absl::Seconds(10)};
 }
 
-// The devices of other plugins that pods outside the namespace hold, and none inside it. NVIDIA's
-// ids are UUIDs, with "::N" added when a GPU is shared, and AMD's are PCI addresses.
-DeviceIds HeldByOthers(const State& state, const std::vector<kubelet::Pod>& pods,
-                       const std::string& name_space) {
-  DeviceIds inside;
-  DeviceIds outside;
-  for (const kubelet::Pod& pod : pods) {
-    DeviceIds& held = pod.name_space == name_space ? inside : outside;
-    for (const kubelet::Container& container : pod.containers) {
-      for (const auto& [resource, ids] : container.devices) {
-        if (FindClass(state, resource) != nullptr) continue;
-        for (const std::string& id : ids) held.insert(id.substr(0, id.find("::")));
-      }
-    }
-  }
-  std::erase_if(outside, [&](const std::string& id) { return inside.contains(id); });
-  return outside;
-}
-
 v1::DeclaredTenant Describe(const TenantRecord& record, const State& state,
-                            const std::vector<kubelet::Pod>& pods) {
+                            const GpuHolders& gpus) {
   const ResourceClass& given = *FindClass(state, record.resource());
   v1::DeclaredTenant tenant = given.terms();
   tenant.set_name(record.name());
@@ -64,7 +45,7 @@ v1::DeclaredTenant Describe(const TenantRecord& record, const State& state,
     for (const std::string& slot : slots) nics.insert(NicOf(slot));
     tenant.mutable_preferred_devices()->Add(nics.begin(), nics.end());
   } else if (tenant.keep_gpu_names()) {
-    const DeviceIds lost = HeldByOthers(state, pods, owner.namespace_());
+    const DeviceIds lost = gpus.LostBy(record);
     tenant.mutable_lost_gpus()->Add(lost.begin(), lost.end());
   }
   return tenant;
@@ -86,11 +67,11 @@ absl::StatusOr<std::vector<Nic>> ListNics(const std::string& runtime_dir) {
 }
 
 absl::StatusOr<v1::DeclareResponse> Declare(const std::string& runtime_dir, const State& state,
-                                            const std::vector<kubelet::Pod>& pods) {
+                                            const GpuHolders& gpus) {
   v1::Declaration declaration;
   declaration.set_version(1);
   for (const TenantRecord& record : state.tenants()) {
-    *declaration.add_tenants() = Describe(record, state, pods);
+    *declaration.add_tenants() = Describe(record, state, gpus);
   }
   for (const Allocation& allocation : state.allocations()) {
     v1::DeclaredDirectory& directory = *declaration.add_directories();

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "deploy/kubernetes/plugin/gpu_holders.h"
 #include "deploy/kubernetes/plugin/slots.h"
 #include "deploy/kubernetes/plugin/state.pb.h"
 #include "proto/declaration.pb.h"
@@ -15,9 +16,9 @@ namespace rdmareg::plugin {
 
 absl::StatusOr<std::vector<Nic>> ListNics(const std::string& runtime_dir);
 
-// Has the daemon make its tenants and directories those of `state`. `pods` show who has which GPU.
+// Has the daemon make its tenants and directories those of `state`.
 absl::StatusOr<v1::DeclareResponse> Declare(const std::string& runtime_dir, const State& state,
-                                            const std::vector<kubelet::Pod>& pods);
+                                            const GpuHolders& gpus);
 
 }  // namespace rdmareg::plugin
 

@@ -70,6 +70,16 @@ void Ledger::SetClasses(const Classes& classes) {
   state_.mutable_classes()->Add(classes.begin(), classes.end());
 }
 
+void Ledger::NoteFree(const std::string& resource, const DeviceIds& slots) {
+  std::set<std::string> gone;
+  for (const Allocation& held : state_.allocations()) {
+    if (held.admitted() && held.owner().pod().empty() && Overlaps(held, resource, slots)) {
+      gone.insert(held.pod_id());
+    }
+  }
+  for (const std::string& pod_id : gone) EndPod(pod_id, "its slot is free again");
+}
+
 std::string Ledger::Allocate(const std::string& resource, const DeviceIds& slots) {
   const int64_t now = absl::ToUnixSeconds(absl::Now());
   std::set<std::string> replaced;

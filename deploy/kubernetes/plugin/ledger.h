@@ -32,6 +32,8 @@ class Ledger {
   // Tenants that exist keep their scope, and take on the new terms.
   void SetClasses(const Classes& classes);
 
+  // Ends the pods that held these slots and that no listing can show: the only sign of their end.
+  void NoteFree(const std::string& resource, const DeviceIds& slots);
   // Returns a new directory. Ends the pods that held these slots before.
   std::string Allocate(const std::string& resource, const DeviceIds& slots);
   // Settles the tenants of the pods' allocations, and returns those pods' ids. The listing must be

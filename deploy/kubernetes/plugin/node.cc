@@ -12,7 +12,8 @@ Node::Node(const Options& options, StateFile file, State state)
     : options_(options),
       file_(std::move(file)),
       ledger_(std::move(state)),
-      departures_(options.own_pod, options.grace) {}
+      departures_(options.own_pod, options.grace),
+      gpus_(options.grace / 10) {}
 
 void Node::SetClasses(const Classes& classes) {
   absl::MutexLock lock(&mu_);
@@ -36,6 +37,11 @@ std::vector<Nic> Node::nics() const {
   return nics_;
 }
 
+void Node::NoteFree(const std::string& resource, const DeviceIds& slots) {
+  absl::MutexLock lock(&mu_);
+  ledger_.NoteFree(resource, slots);
+}
+
 absl::StatusOr<std::string> Node::Allocate(const std::string& resource, const DeviceIds& slots) {
   if (slots.empty()) return Error(Reason::kInvalid, "the kubelet asked for no %s", resource);
   absl::MutexLock lock(&mu_);
@@ -54,9 +60,9 @@ absl::Status Node::Prepare(const std::string& resource, const DeviceIds& slots) 
 }
 
 absl::Status Node::ReadPods() {
-  ASSIGN_OR_RETURN(kubelet::PodListing listing, kubelet::ListPods(options_.kubelet_dir));
+  ASSIGN_OR_RETURN(const kubelet::PodListing listing, kubelet::ListPods(options_.kubelet_dir));
   departures_.Observe(listing, ledger_.Identify(listing.pods));
-  pods_ = std::move(listing.pods);
+  gpus_.Observe(ledger_.state(), listing.pods);
   return absl::OkStatus();
 }
 
@@ -75,7 +81,7 @@ absl::Status Node::EndDeparted() {
 absl::Status Node::Publish() {
   RETURN_IF_ERROR(file_.Save(ledger_.state()));
   ASSIGN_OR_RETURN(const v1::DeclareResponse response,
-                   Declare(options_.runtime_dir, ledger_.state(), pods_));
+                   Declare(options_.runtime_dir, ledger_.state(), gpus_));
   const auto& busy = response.directories_with_clients();
   busy_directories_ = {busy.begin(), busy.end()};
   ledger_.Prune({response.tenants_with_names().begin(), response.tenants_with_names().end()});

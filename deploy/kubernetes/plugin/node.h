@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "deploy/kubernetes/plugin/departures.h"
+#include "deploy/kubernetes/plugin/gpu_holders.h"
 #include "deploy/kubernetes/plugin/ledger.h"
 #include "deploy/kubernetes/plugin/options.h"
 #include "deploy/kubernetes/plugin/state_file.h"
@@ -29,6 +30,8 @@ class Node {
   // As of the last Refresh. While the daemon is away, they are all unhealthy.
   std::vector<Nic> nics() const ABSL_LOCKS_EXCLUDED(mu_);
 
+  // Learns that no pod has these slots.
+  void NoteFree(const std::string& resource, const DeviceIds& slots) ABSL_LOCKS_EXCLUDED(mu_);
   // Returns the host's path of a new socket directory.
   absl::StatusOr<std::string> Allocate(const std::string& resource, const DeviceIds& slots)
       ABSL_LOCKS_EXCLUDED(mu_);
@@ -47,7 +50,7 @@ class Node {
   StateFile file_ ABSL_GUARDED_BY(mu_);
   Ledger ledger_ ABSL_GUARDED_BY(mu_);
   Departures departures_ ABSL_GUARDED_BY(mu_);
-  std::vector<kubelet::Pod> pods_ ABSL_GUARDED_BY(mu_);
+  GpuHolders gpus_ ABSL_GUARDED_BY(mu_);
   std::vector<Nic> nics_ ABSL_GUARDED_BY(mu_);
   std::set<std::string> busy_directories_ ABSL_GUARDED_BY(mu_);
   Trouble listing_ ABSL_GUARDED_BY(mu_){"list the pods"};

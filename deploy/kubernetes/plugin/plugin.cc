@@ -21,6 +21,10 @@ class ClassProvider : public kubelet::Provider {
       : node_(node), resource_(offered.resource()), path_("/run/rdmareg/" + offered.name()) {}
 
   DeviceIds Prefer(const DeviceIds& available, const DeviceIds& required, size_t size) override {
+    // The required ones are those of this pod's init containers, and count as available too.
+    DeviceIds unheld = available;
+    std::erase_if(unheld, [&](const std::string& slot) { return required.contains(slot); });
+    node_.NoteFree(resource_, unheld);
     return PreferSlots(node_.nics(), available, required, size);
   }
   absl::StatusOr<kubelet::Grant> Allocate(const DeviceIds& ids) override {

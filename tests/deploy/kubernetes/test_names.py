@@ -140,3 +140,20 @@ def test_kept_gpu_names_go_when_another_tenant_gets_the_gpu(
         client.open("gpu1")
     for name in names_of(client):
         client.remove(name)
+
+
+def test_kept_gpu_names_go_to_another_tenant_of_the_same_namespace(
+        daemon, start_plugin, kubelet, enter, spawn):
+    start_plugin(daemon, NAMESPACE + "classes.default.keep_gpu_names = true\n[classes.other]")
+    old = kubelet.run("red", "old", gpus=GPUS)
+    publish_on_gpus(spawn, old)
+    end(kubelet, old)
+
+    replacement = kubelet.add("red", "replacement", gpus=GPUS[:1])
+    kubelet.let_plugin_look()  # It has its GPU, and not yet our resource.
+    kubelet.prepare(kubelet.allocate(replacement))
+    kubelet.run("red", "stranger", gpus=GPUS[1:], resource="rdmareg.io/other")
+    client = enter(replacement)
+    wait_until(lambda: names_of(client) == ["gpu0", "host"], lambda: f"not {names_of(client)}")
+    for name in names_of(client):
+        client.remove(name)

@@ -112,6 +112,17 @@ def test_an_init_container_alone_has_a_tenant_of_its_own(daemon, start_plugin, k
     assert tenant_of(enter(successor)) == "k8s:default/blue"
 
 
+def test_a_lone_init_containers_tenant_goes_once_its_slot_is_offered(daemon, plugin, kubelet):
+    leaving = kubelet.run("red", "leaving", slots=["soft0-8"], init=True)
+    staying = kubelet.run("red", "staying", slots=["soft0-9"], init=True)
+    kubelet.delete(leaving)
+
+    unrelated = kubelet.run("blue", "unrelated")
+    assert unrelated.containers["main"].slots != ["soft0-8"]
+    assert not leaving.directory.exists()
+    assert staying.directory.exists() and len(tenants(daemon)) == 2
+
+
 def test_a_pod_that_has_gone_leaves_nothing(daemon, plugin, kubelet, enter, spawn):
     leaving, staying = kubelet.run("red", "leaving"), kubelet.run("red", "staying")
     kept = enter(staying).allocate(PAGE)
