@@ -8,6 +8,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
+from email.utils import formatdate
 from pathlib import Path
 
 from manual import Help, roff
@@ -81,6 +83,8 @@ def add_contents(package: Package, products: Path) -> list[Path]:
         package.text(DEPLOY / "completion/rdmareg.bash",
                      f"usr/share/bash-completion/completions/{name}")
     package.text(DEPLOY / "debian/default", "etc/default/rdmareg")
+    package.text(DEPLOY / "debian/needrestart", "etc/needrestart/conf.d/rdmareg.conf")
+    package.text(DEPLOY / "debian/changelog", "usr/share/doc/rdmareg/changelog.gz")
     package.text(DEPLOY / "debian/copyright", "usr/share/doc/rdmareg/copyright")
     for name in COMPILED_IN:
         shutil.copyfile(f"/usr/share/doc/{name}/copyright",
@@ -111,6 +115,9 @@ def main(products: Path, dist: Path) -> None:
     ctl = Help(products / "bin/rdmaregctl")
     fields = {
         "VERSION": (ROOT / "VERSION").read_text().strip(),
+        "MAINTAINER": "{} <{}>".format(os.environ.get("DEBFULLNAME", "The rdmareg authors"),
+                                       os.environ.get("DEBEMAIL", "root@localhost")),
+        "DATE": formatdate(float(os.environ.get("SOURCE_DATE_EPOCH", time.time()))),
         "ARCHITECTURE": output("dpkg", "--print-architecture"),
         "DAEMON_OPTIONS": Help(products / "bin/rdmaregd").options(),
         "CTL_OPTIONS": ctl.options(),

@@ -43,6 +43,16 @@ def python_with(requirement, folder):
     return folder / "bin/python"
 
 
+def test_needrestart_is_told_to_leave_the_daemon_alone(usr):
+    # As needrestart reads it: Perl that adds to a table of patterns.
+    verdicts = run("perl", "-e", """
+        our %nrconf; do shift or $@ and die $@;
+        for my $unit (@ARGV) { print grep($unit =~ $_ && !$nrconf{override_rc}{$_},
+                                          keys %{$nrconf{override_rc}}) ? "kept " : "free " }
+        """, usr.parent / "etc/needrestart/conf.d/rdmareg.conf", "rdmaregd.service", "ssh.service")
+    assert verdicts.split() == ["kept", "free"]
+
+
 def test_a_cmake_project(daemon, usr, project):
     run("cmake", "-S", project, "-B", project / "build", f"-DCMAKE_PREFIX_PATH={usr}")
     run("cmake", "--build", project / "build")
