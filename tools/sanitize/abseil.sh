@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Prints the folder of an Abseil whose locks TSan can see, building it the first time. Through
+# Prints an Abseil library whose locks TSan can see, building it the first time. Through
 # Debian's own build, TSan takes whatever an absl::Mutex guards for a race.
 set -euo pipefail
 # shellcheck source=tools/lib.sh
@@ -32,4 +32,4 @@ if [[ ! -f $folder/$soname ]]; then
     -labsl_{stacktrace,symbolize,time} -o "$work/$soname"
   mv "$work/$soname" "$folder"
 fi
-echo "$folder"
+echo "$folder/$soname"
