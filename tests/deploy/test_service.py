@@ -149,6 +149,6 @@ def test_a_purge_stops_the_daemon_and_leaves_nothing():
     process = Path(f"/proc/{status()['pid']}")
     dpkg("--purge", "rdmareg")
     assert not process.exists()
-    assert "rdmareg" not in run("systemctl", "list-units", "--all")
-    assert run("find", "/etc", "/run", "/lib/systemd/system",
-               "-name", "*rdmareg*") == ""
+    # By the start of the name, since the units of the guest's own mounts may have the word too.
+    assert run("systemctl", "list-units", "--all", "--no-legend", "rdmaregd*") == ""
+    assert run("find", "/etc", "/run", "/lib/systemd/system", "-name", "rdmareg*") == ""
