@@ -39,9 +39,6 @@ struct Event {
 class Extension {
  public:
   virtual ~Extension() = default;
-  // Before the program sees the event. Those of kind DISCONNECTED and RECONNECTED come here too,
-  // the latter before any lease is registered again.
-  virtual void OnEvent(const Event& event) {}
   // A release has found its lease pinned. Unpin whatever has finished by now, without waiting.
   virtual void OnBusy() {}
   // The program is closing the client, whose connection is still open. Let go of the client here.
@@ -86,7 +83,7 @@ class Client : public std::enable_shared_from_this<Client> {
 
   // Registers a range of a buffer that the caller made. If its `lookup` allows, addresses in it
   // are found without ResolvePointer until this lease is released.
-  Result<Lease*> RegisterBuffer(std::shared_ptr<Buffer> buffer, uint64_t offset, uint64_t length,
+  Result<Lease*> RegisterBuffer(std::shared_ptr<Buffer> buffer, uint64_t length,
                                 const Request& request);
 
   // Wraps a lease that some other call on `connection` returned, and that covers `buffer` from its

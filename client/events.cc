@@ -121,7 +121,6 @@ void Client::AnnounceEnd(Connection& connection) {
 
 void Client::Announce(const Event& event) {
   RDMAREG_LOG("event %u: %s", event.kind, event.message.c_str());
-  for (Extension* const extension : extensions()) extension->OnEvent(event);
   const std::lock_guard lock(mutex_);
   if (unseen_events_.size() < kMaxUnseenEvents || event.kind == RDMAREG_EVENT_LEASE_REVOKED ||
       event.kind >= RDMAREG_EVENT_DISCONNECTED) {

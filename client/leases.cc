@@ -53,15 +53,14 @@ Result<Lease*> Client::Allocate(uint64_t length, const Request& request) {
   RDMAREG_ASSIGN(SharedMemory memory, SharedMemory::Allocate(length));
   auto buffer = std::make_shared<HostBuffer>(std::move(memory));
   buffer->size = length;
-  return RegisterBuffer(std::move(buffer), 0, length, request);
+  return RegisterBuffer(std::move(buffer), length, request);
 }
 
-Result<Lease*> Client::RegisterBuffer(std::shared_ptr<Buffer> buffer, uint64_t offset,
-                                      uint64_t length, const Request& request) {
-  RDMAREG_ASSIGN(Lease* const lease, Registration::RunOne(*this, {.buffer = std::move(buffer),
-                                                                  .offset = offset,
-                                                                  .length = length,
-                                                                  .request = &request}));
+Result<Lease*> Client::RegisterBuffer(std::shared_ptr<Buffer> buffer, uint64_t length,
+                                      const Request& request) {
+  RDMAREG_ASSIGN(Lease* const lease,
+                 Registration::RunOne(
+                     *this, {.buffer = std::move(buffer), .length = length, .request = &request}));
   Registration::Own(*lease);
   return lease;
 }

@@ -14,6 +14,11 @@ inline constexpr Access kRemoteAtomic = 8;
 inline constexpr Access kRemoteModify = kRemoteWrite | kRemoteAtomic;
 inline constexpr Access kAllAccess = kLocalWrite | kRemoteRead | kRemoteModify;
 
+// Verbs lets a peer modify only what the NIC may write locally.
+constexpr Access WithImplied(Access access) {
+  return (access & kRemoteModify) != 0 ? access | kLocalWrite : access;
+}
+
 }  // namespace rdmareg
 
 #endif  // RDMAREG_PROTO_ACCESS_H_

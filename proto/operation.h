@@ -61,7 +61,7 @@ inline constexpr auto kFaults = std::to_array<FaultInfo>({
     {Reason::kPeer, "the peer had no receive posted; post receives before it is sent to"},
     {Reason::kRange, "the message is longer than the receive; post a larger one"},
     {Reason::kUnsupported, "the device cannot reach this memory; stage it, or use a real NIC"},
-    {Reason::kDevice, "the NIC could not carry out the operation; see the daemon's log"},
+    {Reason::kDevice, "the NIC could not carry out the operation; the endpoint's failure says why"},
 });
 
 // A newer daemon may report a fault that this release has no words for.

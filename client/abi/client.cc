@@ -6,18 +6,6 @@
 #include "client/abi/guard.h"
 
 namespace rdmareg::client {
-namespace {
-
-// Runs `body` on the client behind `handle`.
-template <typename Body>
-rdmareg_reason WithClient(rdmareg_client* handle, Body body) {
-  return Guard([&]() -> Status {
-    RDMAREG_ASSIGN(Client* const client, Unwrap(handle));
-    return body(*client);
-  });
-}
-
-}  // namespace
 
 extern "C" {
 
@@ -34,20 +22,20 @@ rdmareg_reason rdmareg_connect(const rdmareg_connect_options* options, rdmareg_c
 
 void rdmareg_disconnect(rdmareg_client* client) {
   if (client == nullptr) return;
-  WithClient(client, [](Client& self) { return self.Disconnect(), Status(); });
+  With(client, [](Client& self) { return self.Disconnect(), Status(); });
 }
 
 void rdmareg_close(rdmareg_client* client) {
   if (client == nullptr) return;
-  WithClient(client, [](Client& self) { return self.Close(), Status(); });
+  With(client, [](Client& self) { return self.Close(), Status(); });
 }
 
 rdmareg_reason rdmareg_reconnect(rdmareg_client* client) {
-  return WithClient(client, [](Client& self) { return self.Reconnect(); });
+  return With(client, [](Client& self) { return self.Reconnect(); });
 }
 
 rdmareg_reason rdmareg_client_epoch(rdmareg_client* client, uint64_t* epoch) {
-  return WithClient(client, [&](Client& self) -> Status {
+  return With(client, [&](Client& self) -> Status {
     RDMAREG_ASSIGN(const auto connection, self.connection());
     if (epoch != nullptr) *epoch = connection->epoch();
     return {};
@@ -55,16 +43,15 @@ rdmareg_reason rdmareg_client_epoch(rdmareg_client* client, uint64_t* epoch) {
 }
 
 rdmareg_reason rdmareg_get_statistics(rdmareg_client* client, rdmareg_statistics* statistics) {
-  return WithClient(client,
-                    [&](Client& self) { return WriteSized(self.statistics(), statistics); });
+  return With(client, [&](Client& self) { return WriteSized(self.statistics(), statistics); });
 }
 
 rdmareg_reason rdmareg_flush(rdmareg_client* client) {
-  return WithClient(client, [](Client& self) { return self.Flush(); });
+  return With(client, [](Client& self) { return self.Flush(); });
 }
 
 rdmareg_reason rdmareg_event_fd(rdmareg_client* client, int* fd) {
-  return WithClient(client, [&](Client& self) -> Status {
+  return With(client, [&](Client& self) -> Status {
     RDMAREG_TRY(NotNull(fd, "fd"));
     RDMAREG_ASSIGN(*fd, self.event_fd());
     return {};
@@ -73,7 +60,7 @@ rdmareg_reason rdmareg_event_fd(rdmareg_client* client, int* fd) {
 
 rdmareg_reason rdmareg_process_events(rdmareg_client* client, rdmareg_event_handler handler,
                                       void* context) {
-  return WithClient(client, [&](Client& self) {
+  return With(client, [&](Client& self) {
     std::vector<Event> events;
     Status status = self.TakeEvents(events);
     for (const Event& event : events) {

@@ -8,27 +8,15 @@
 #include "client/abi/memory_hold.h"
 
 namespace rdmareg::client {
-namespace {
-
-// Runs `body` on the lease behind `handle`.
-template <typename Body>
-rdmareg_reason WithLease(const rdmareg_lease* handle, Body body) {
-  return Guard([&]() -> Status {
-    RDMAREG_ASSIGN(const Lease* const lease, Unwrap(handle));
-    return body(*lease);
-  });
-}
-
-}  // namespace
 
 extern "C" {
 
 rdmareg_reason rdmareg_lease_check(const rdmareg_lease* lease) {
-  return WithLease(lease, [](const Lease& self) { return self.Check(); });
+  return With(lease, [](const Lease& self) { return self.Check(); });
 }
 
 rdmareg_reason rdmareg_lease_get_info(const rdmareg_lease* lease, rdmareg_lease_info* info) {
-  return WithLease(lease, [&](const Lease& self) {
+  return With(lease, [&](const Lease& self) {
     const std::shared_ptr<const Keys> keys = self.keys();
     const rdmareg_lease_info ours{.length = self.length(),
                                   .pointer = self.pointer(),
@@ -45,7 +33,7 @@ rdmareg_reason rdmareg_lease_get_info(const rdmareg_lease* lease, rdmareg_lease_
 
 rdmareg_reason rdmareg_lease_device(const rdmareg_lease* lease, size_t index, const char** name,
                                     uint64_t* region) {
-  return WithLease(lease, [&](const Lease& self) -> Status {
+  return With(lease, [&](const Lease& self) -> Status {
     const std::shared_ptr<const Keys> keys = self.keys();
     if (index >= keys->placements.size()) {
       return Fail(Reason::kRange, "the lease has %zu devices, so none is number %zu",
@@ -59,7 +47,7 @@ rdmareg_reason rdmareg_lease_device(const rdmareg_lease* lease, size_t index, co
 
 rdmareg_reason rdmareg_lease_segments(const rdmareg_lease* lease, const char* device,
                                       rdmareg_segment* segments, size_t capacity, size_t* count) {
-  return WithLease(lease, [&](const Lease& self) -> Status {
+  return With(lease, [&](const Lease& self) -> Status {
     RDMAREG_TRY(NotNull(count, "count"));
     if (capacity > 0) RDMAREG_TRY(NotNull(segments, "segments"));
     RDMAREG_ASSIGN(const auto all, self.Segments(device));
@@ -71,7 +59,7 @@ rdmareg_reason rdmareg_lease_segments(const rdmareg_lease* lease, const char* de
 
 rdmareg_reason rdmareg_lease_segment(const rdmareg_lease* lease, const char* device,
                                      rdmareg_segment* segment) {
-  return WithLease(lease, [&](const Lease& self) -> Status {
+  return With(lease, [&](const Lease& self) -> Status {
     RDMAREG_TRY(NotNull(segment, "segment"));
     RDMAREG_ASSIGN(const auto all, self.Segments(device));
     if (all.size() != 1) {
@@ -86,7 +74,7 @@ rdmareg_reason rdmareg_lease_segment(const rdmareg_lease* lease, const char* dev
 
 rdmareg_reason rdmareg_hold_memory(const rdmareg_lease* lease, rdmareg_memory_hold** hold,
                                    int* writable) {
-  return WithLease(lease, [&](const Lease& self) -> Status {
+  return With(lease, [&](const Lease& self) -> Status {
     RDMAREG_TRY(NotNull(hold, "hold"));
     const SharedMemory* const memory = self.buffer()->memory();
     if (memory == nullptr) {

@@ -22,7 +22,7 @@ struct Listing {
   // Whether the keys are of the kind asked for, wherever they reach.
   [[gnu::always_inline]] bool Suits(const Query& query) const {
     if (relaxed != ((query.flags & RDMAREG_RELAXED_ORDERING) != 0)) return false;
-    const Access wanted = query.access | ((query.access & kRemoteModify) != 0 ? kLocalWrite : 0);
+    const Access wanted = WithImplied(query.access);
     if ((query.flags & RDMAREG_LOCAL_WRITE_IF_POSSIBLE) == 0) {
       if (access != wanted) return false;
     } else if (access != (wanted | kLocalWrite) && (access != wanted || !writes_if_possible)) {

@@ -40,7 +40,6 @@ class Lease {
   Client& client() const { return *client_; }
   const std::shared_ptr<Buffer>& buffer() const;
   uint64_t length() const { return length_; }
-  uint64_t offset() const { return offset_; }  // Within the grant.
   uint64_t buffer_offset() const;
   void* pointer() const;  // NULL if the buffer has no address.
   Path path() const;

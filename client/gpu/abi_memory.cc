@@ -119,7 +119,7 @@ rdmareg_reason rdmareg_gpu_allocate_pinned(rdmareg_client* client, int32_t gpu, 
     RDMAREG_ASSIGN(Pin pin, Pin::Make(context, memory));
     RDMAREG_ASSIGN(const Address address, pin.DeviceAddress());
     auto buffer = std::make_shared<PinnedBuffer>(std::move(memory), std::move(pin), context.gpu);
-    RDMAREG_ASSIGN(Lease* const made, ours->RegisterBuffer(std::move(buffer), 0, length, request));
+    RDMAREG_ASSIGN(Lease* const made, ours->RegisterBuffer(std::move(buffer), length, request));
     *lease = Wrap(made);
     if (device_pointer != nullptr) *device_pointer = AsPointer(address);
     return {};

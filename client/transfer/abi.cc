@@ -15,15 +15,6 @@ auto ObjectOf(Handle* handle, const char* name) -> Result<decltype(handle->objec
   return handle->object.get();
 }
 
-// Guards `body`, which takes the object behind the handle.
-template <typename Handle, typename Body>
-rdmareg_reason With(Handle* handle, Body body) {
-  return Guard([&]() -> Status {
-    RDMAREG_ASSIGN(auto* const object, Unwrap(handle));
-    return body(*object);
-  });
-}
-
 template <typename Take>
 rdmareg_reason TakeCompletions(rdmareg_queue* handle, rdmareg_completion* completions,
                                size_t capacity, size_t* count, Take take) {

@@ -170,6 +170,10 @@ Result<Program> Compile(const Plan& plan, const EndpointTraits& endpoint) {
     return Fail(Reason::kUnsupported, "UC has no %s; use an RC endpoint",
                 proto::OpcodeName(plan.opcode));
   }
+  if (!endpoint.atomics && proto::IsAtomic(plan.opcode)) {
+    return Fail(Reason::kUnsupported, "%s has no %s; use another NIC, or a send", endpoint.device,
+                proto::OpcodeName(plan.opcode));
+  }
   Compiler compiler(plan, endpoint);
   for (const Piece& piece : plan.pieces) RDMAREG_TRY(compiler.Add(piece));
   return std::move(compiler).Finish();

@@ -17,6 +17,7 @@ struct EndpointTraits {
   uint64_t connection = 0;  // Its serial.
   const char* device = "";  // From InternDevice.
   bool reliable = true;
+  bool atomics = true;
   uint32_t max_gather = 1;
   uint32_t max_message = 0;
 };

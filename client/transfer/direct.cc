@@ -145,7 +145,7 @@ class InPlace : public Buffer {
                                const Request& request) override {
     const auto regions = std::make_shared<std::vector<std::shared_ptr<ibv_mr>>>();
     Keys keys = {.length = length, .access = request.access, .exact = true, .owner = regions};
-    if ((keys.access & kRemoteModify) != 0) keys.access |= kLocalWrite;
+    keys.access = WithImplied(keys.access);
     const bool may_do_without = (keys.access & kLocalWrite) == 0;
     if (request.has(RDMAREG_LOCAL_WRITE_IF_POSSIBLE)) keys.access |= kLocalWrite;
     const unsigned ordering =

@@ -112,6 +112,7 @@ Result<std::shared_ptr<Endpoint>> Endpoint::Adopt(
       .connection = queue->connection()->serial(),
       .device = InternDevice(state->device),
       .reliable = state->address->transport == RDMAREG__V1__ADDRESS__TRANSPORT__TRANSPORT_RC,
+      .atomics = state->lacks_atomics == 0,
       .max_gather = state->max_gather,
       .max_message = state->max_message};
   // From here on, its destructor closes it in the daemon.

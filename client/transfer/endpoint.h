@@ -18,7 +18,7 @@
 namespace rdmareg::client {
 
 // The client's side of a queue pair in the daemon. Thread-safe.
-class Endpoint : public std::enable_shared_from_this<Endpoint> {
+class Endpoint {
  public:
   // `queue` may be null.
   static Result<std::shared_ptr<Endpoint>> Create(Client& client,
@@ -33,7 +33,6 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   Endpoint(std::shared_ptr<Client> client, std::shared_ptr<Queue> queue, EndpointTraits traits);
   ~Endpoint();
 
-  Client& client() const { return *client_; }
   const std::shared_ptr<Queue>& queue() const { return queue_; }
   const EndpointTraits& traits() const { return traits_; }
   uint64_t peer_epoch() const { return peer_epoch_; }

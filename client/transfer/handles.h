@@ -17,12 +17,4 @@ struct rdmareg_endpoint {
   rdmareg::client::ForkStamp stamp;
 };
 
-namespace rdmareg::client {
-
-// These refuse NULL and the handles of a parent process.
-Result<Queue*> Unwrap(rdmareg_queue* handle);
-Result<Endpoint*> Unwrap(rdmareg_endpoint* handle);
-
-}  // namespace rdmareg::client
-
 #endif  // RDMAREG_CLIENT_TRANSFER_HANDLES_H_

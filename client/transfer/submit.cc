@@ -188,7 +188,7 @@ Result<std::shared_ptr<Lease>> Endpoint::NoticeMemory() {
   constexpr size_t kBytes = kNoticeSlots * RDMAREG_MAX_NOTICE;
   RDMAREG_ASSIGN(SharedMemory memory, SharedMemory::Allocate(kBytes));
   RDMAREG_ASSIGN(Lease* const lease,
-                 client_->RegisterBuffer(std::make_shared<HostBuffer>(std::move(memory)), 0, kBytes,
+                 client_->RegisterBuffer(std::make_shared<HostBuffer>(std::move(memory)), kBytes,
                                          {.devices = {traits_.device}, .label = "notices"}));
   notices_.reset(lease,
                  [](Lease* own) { static_cast<void>(Client::Release(own, /*defer=*/true)); });

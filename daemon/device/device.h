@@ -28,7 +28,6 @@ struct DeviceCaps {
   bool atomics = false;
   uint64_t max_region_bytes = 0;
   uint32_t max_regions = 0;
-  uint32_t max_queue_pairs = 0;
   uint32_t max_queue_depth = 0;
   uint32_t max_completions = 0;  // In one queue.
   uint32_t max_sges = 0;

@@ -51,7 +51,7 @@ absl::StatusOr<MemoryRegion> Domain::Register(Request request) {
   if ((start ^ request.iova) % PageSize() != 0) {
     return Error(Reason::kInvalid, "a region's iova and its memory differ within a page");
   }
-  if ((request.access & kRemoteModify) != 0) request.access |= kLocalWrite;
+  request.access = WithImplied(request.access);
 
   const auto call = device_->Watch();
   ASSIGN_OR_RETURN(const Registration registration, DoRegister(request));

@@ -2,6 +2,7 @@
 #ifndef RDMAREG_DAEMON_DEVICE_PORT_H_
 #define RDMAREG_DAEMON_DEVICE_PORT_H_
 
+#include <bit>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -41,6 +42,13 @@ struct GidEntry {
 
 enum class LinkLayer : uint8_t { kEthernet, kInfiniBand };
 
+inline constexpr uint16_t kFullMember = 0x8000;  // In a P_Key.
+inline constexpr uint32_t kMaxMtu = 4096;
+
+constexpr bool IsMtu(uint32_t bytes) {
+  return std::has_single_bit(bytes) && bytes >= 256 && bytes <= kMaxMtu;
+}
+
 struct Port {
   uint8_t number = 1;
   bool active = false;
@@ -51,8 +59,6 @@ struct Port {
   std::vector<uint16_t> pkeys;  // By index; 0 is an empty slot.
   std::string interface;
   std::vector<GidEntry> gids;  // The filled entries, by index. The table may have holes.
-
-  bool operator==(const Port&) const = default;
 };
 
 const char* NameOf(GidType type);     // "infiniband", "roce_v1", "roce_v2"

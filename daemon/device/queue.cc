@@ -1,6 +1,5 @@
 #include "daemon/device/queue.h"
 
-#include <bit>
 #include <initializer_list>
 
 #include "daemon/support/error.h"
@@ -29,7 +28,6 @@ absl::Status Validate(const Connection& c) {
            {"the remote PSN", c.remote_psn, k24Bits},
            {"the remote queue pair number", c.remote_queue_pair, k24Bits},
            {"the service level", c.service_level, 15},
-           {"the flow label", c.flow_label, 0xfffff},
            {"the timeout", c.timeout, 31},
            {"the retry count", c.retries, 7},
            {"the RNR retry count", c.rnr_retries, 7},
@@ -40,7 +38,7 @@ absl::Status Validate(const Connection& c) {
                    field.limit);
     }
   }
-  if (!std::has_single_bit(c.mtu) || c.mtu < 256 || c.mtu > 4096) {
+  if (!IsMtu(c.mtu)) {
     return Error(Reason::kInvalid, "the MTU is %d; it can be 256, 512, 1024, 2048 or 4096", c.mtu);
   }
   if (c.remote_gid.IsZero() && c.remote_lid == 0) {

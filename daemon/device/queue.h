@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 
 #include "absl/status/status.h"
@@ -33,7 +34,7 @@ class CompletionQueue {
   virtual void Acknowledge() = 0;
 };
 
-// Fixed for the life of a queue pair.
+// What a queue pair is made with.
 struct QueuePairOptions {
   Transport transport = Transport::kRc;
   // From the same domain. The queue pair keeps them alive; they may be one and the same.
@@ -51,9 +52,10 @@ struct QueuePairOptions {
 };
 
 struct Connection {
-  uint32_t gid_index = 0;  // Local.
-  uint32_t local_psn = 0;  // 24 bits.
-  Gid remote_gid;          // On InfiniBand it may be zero.
+  uint32_t gid_index = 0;              // Local.
+  std::optional<uint16_t> pkey_index;  // If the P_Key has moved since the queue pair was made.
+  uint32_t local_psn = 0;              // 24 bits.
+  Gid remote_gid;                      // On InfiniBand it may be zero.
   uint16_t remote_lid = 0;
   uint32_t remote_queue_pair = 0;
   uint32_t remote_psn = 0;
@@ -61,7 +63,6 @@ struct Connection {
   uint8_t traffic_class = 0;
   uint8_t service_level = 0;
   uint8_t hop_limit = 64;
-  uint32_t flow_label = 0;
 
   // RC only.
   uint8_t timeout = 14;     // 4.096 us * 2^timeout for each try; 0 is for ever.
@@ -98,8 +99,8 @@ class QueuePair {
   virtual absl::Status Connect(const Connection& connection) = 0;
   // Completes all outstanding and later requests with kFlushed.
   virtual absl::Status ToError() = 0;
-  // Makes it as new, with the same number. Outstanding requests vanish, and so may completions that
-  // have not been polled.
+  // Makes it as new. Outstanding requests vanish, and so may completions that have not been polled.
+  // The number changes where the driver cannot reset, so no other call may overlap this one.
   virtual absl::Status Reset() = 0;
 
   virtual Posted PostSend(std::span<const SendRequest> requests) = 0;

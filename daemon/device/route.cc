@@ -11,8 +11,6 @@
 namespace rdmareg {
 namespace {
 
-constexpr uint16_t kFullMember = 0x8000;
-
 // What a user may call a device: its name, or the address or interface of one of its GIDs.
 class Selector {
  public:
@@ -44,11 +42,11 @@ class Selector {
 };
 
 // Full membership comes first, since two limited members cannot talk to each other.
-std::optional<uint16_t> PkeyIndex(const Port& port, std::optional<uint16_t> pkey) {
-  if (!pkey) return 0;
-  const int partition = *pkey & ~kFullMember;
+std::optional<uint16_t> PkeyIndex(const Port& port, const RouteQuery& query) {
+  if (!query.pkey) return 0;
+  const int partition = *query.pkey & ~kFullMember;
   if (partition == 0) return std::nullopt;
-  for (const int wanted : {partition | kFullMember, partition}) {
+  for (const int wanted : {query.limited_member ? partition : partition | kFullMember, partition}) {
     const auto found = std::find(port.pkeys.begin(), port.pkeys.end(), wanted);
     if (found != port.pkeys.end()) return found - port.pkeys.begin();
   }
@@ -68,13 +66,10 @@ bool Allows(const RouteQuery& query, const GidEntry& entry) {
 
 // Lower is better. InfiniBand's usual GIDs look link-local, yet reach their whole subnet.
 auto Rank(const GidEntry& entry, const RouteQuery& query) {
-  const std::optional<Gid>& peer = query.peer;
   const Gid& gid = entry.gid;
-  const bool known = peer && !peer->IsZero();
   const bool roce = entry.type != GidType::kInfiniBand;
-  return std::tuple(known && peer->IsIpv4() != gid.IsIpv4(),
-                    known && peer->IsLinkLocal() != gid.IsLinkLocal(), SubnetRank(query, gid),
-                    entry.type == GidType::kRoceV1, roce && gid.IsLinkLocal(), !gid.IsIpv4());
+  return std::tuple(SubnetRank(query, gid), entry.type == GidType::kRoceV1,
+                    roce && gid.IsLinkLocal(), !gid.IsIpv4());
 }
 
 std::string Describe(const RouteQuery& query) {
@@ -109,7 +104,7 @@ absl::StatusOr<Route> ChoosePort(const std::string& name, std::span<const Port> 
     if (query.port != 0 && query.port != port.number) continue;
     // A RoCE port loses its GIDs with its interface, so its table says little while it is down.
     if (!port.active && (whole || query.device == port.interface)) down = &port;
-    if (!PkeyIndex(port, query.pkey)) continue;
+    if (!PkeyIndex(port, query)) continue;
     for (const GidEntry& entry : port.gids) {
       if (!(whole || selector.Covers(port, entry)) || !Allows(query, entry)) continue;
       if (!port.active) {
@@ -121,7 +116,7 @@ absl::StatusOr<Route> ChoosePort(const std::string& name, std::span<const Port> 
     }
   }
   if (best != nullptr) {
-    return Route{nullptr, *best_port, *best, PkeyIndex(*best_port, query.pkey).value_or(0)};
+    return Route{nullptr, *best_port, *best, PkeyIndex(*best_port, query).value_or(0)};
   }
   if (down != nullptr) {
     return Error(Reason::kUnavailable, "port %d of %s is down; check its cable and %s",

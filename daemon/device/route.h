@@ -21,11 +21,13 @@ struct RouteQuery {
   uint8_t port = 0;    // 0 is any.
   std::optional<uint32_t> gid_index;
   std::vector<Subnet> subnets;   // The GID is in one of these, preferably an early one.
-  std::optional<uint16_t> pkey;  // Matched without its membership bit.
-  std::optional<Gid> peer;       // A preference: a GID of the same family and scope comes first.
+  std::optional<uint16_t> pkey;  // Matched without its membership bit...
+  bool limited_member = false;   // ...unless only the entry without that bit will do.
 };
 
 struct Route {
+  uint16_t pkey() const { return pkey_index < port.pkeys.size() ? port.pkeys[pkey_index] : 0; }
+
   std::shared_ptr<Device> device;  // Not set by ChoosePort().
   Port port;
   GidEntry gid;

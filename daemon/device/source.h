@@ -11,8 +11,6 @@ namespace rdmareg {
 struct SkippedDevice {
   std::string name;
   std::string why;
-
-  bool operator==(const SkippedDevice&) const = default;
 };
 
 // Where a DeviceSet gets devices of one kind. One thread calls it at a time.

@@ -5,8 +5,6 @@
 #include <cstdint>
 #include <span>
 
-#include "proto/reason.h"
-
 namespace rdmareg {
 
 enum class Transport : uint8_t { kRc, kUc };
@@ -80,6 +78,7 @@ struct WorkCompletion {
 
 const char* NameOf(Transport transport);  // "RC", "UC"
 const char* NameOf(Opcode opcode);        // "write with immediate"
+const char* NameOf(WorkStatus status);    // "local protection error"
 
 constexpr bool IsAtomic(Opcode opcode) {
   return opcode == Opcode::kCompareAndSwap || opcode == Opcode::kFetchAndAdd;
@@ -88,11 +87,6 @@ constexpr bool IsAtomic(Opcode opcode) {
 constexpr bool Supports(Transport transport, Opcode opcode) {
   return transport == Transport::kRc || (opcode != Opcode::kRead && !IsAtomic(opcode));
 }
-
-Reason ReasonOf(WorkStatus status);
-
-// The cause and the remedy, for a person.
-const char* Describe(WorkStatus status);
 
 }  // namespace rdmareg
 

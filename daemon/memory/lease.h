@@ -58,9 +58,7 @@ class LeaseUse {
   }
   ~LeaseUse();
 
-  const Lease& operator*() const { return *lease_; }
   const Lease* operator->() const { return lease_.get(); }
-  explicit operator bool() const { return lease_ != nullptr; }
 
  private:
   friend class Lease;

@@ -21,14 +21,6 @@ absl::StatusOr<std::shared_ptr<Lease>> LeaseTable::Find(LeaseId id) const {
                "this client has no lease %d; use one that it was granted and has not released", id);
 }
 
-std::vector<std::shared_ptr<Lease>> LeaseTable::All() const {
-  std::vector<std::shared_ptr<Lease>> all;
-  absl::MutexLock lock(&mu_);
-  all.reserve(leases_.size());
-  for (const auto& [id, lease] : leases_) all.push_back(lease);
-  return all;
-}
-
 absl::Status LeaseTable::Release(LeaseId id, bool defer) {
   ASSIGN_OR_RETURN(const std::shared_ptr<Lease> lease, Find(id));
   absl::Status released = lease->Release(defer);

@@ -22,7 +22,7 @@ absl::Status Settle(const Source& source, LeaseRequest& request) {
   RETURN_IF_ERROR(CheckRange(source, request.offset, request.length));
 
   const bool peers_modify = (request.access & kRemoteModify) != 0;
-  if (peers_modify) request.access |= kLocalWrite;
+  request.access = WithImplied(request.access);
   if ((request.access & kLocalWrite) != 0 && !source.writable) {
     return Error(Reason::kDenied,
                  "the descriptor is read-only or sealed against writing; ask for read access "

@@ -70,6 +70,12 @@ absl::StatusOr<std::shared_ptr<Device>> OpenDevice(Client& client, const std::st
   return device;
 }
 
+absl::Status CheckDeviceCount(int named) {
+  constexpr int kMost = 64;
+  if (named <= kMost) return absl::OkStatus();
+  return Error(Reason::kInvalid, "%d devices are named; name at most %d", named, kMost);
+}
+
 absl::StatusOr<std::vector<std::shared_ptr<Domain>>> ChooseDomains(
     Client& client, std::span<const std::string> selectors, const std::string& near,
     BufferKind kind) {

@@ -22,6 +22,9 @@ absl::StatusOr<DeviceList> OpenDevices(Client& client, const std::string& near =
 // The device with this name, IP address or interface, if it is allowed and takes new work.
 absl::StatusOr<std::shared_ptr<Device>> OpenDevice(Client& client, const std::string& selector);
 
+// Bounds the work that one request can ask for.
+absl::Status CheckDeviceCount(int named);
+
 // The client's domains on the devices that `selectors` name, or with none on the best one. May
 // block in the driver.
 absl::StatusOr<std::vector<std::shared_ptr<Domain>>> ChooseDomains(

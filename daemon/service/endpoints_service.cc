@@ -89,6 +89,7 @@ void Write(const Client& client, const Endpoint& endpoint, v1::Endpoint& message
   message.set_path_mtu(info.path_mtu);
   message.set_max_gather(info.rules.max_gather);
   message.set_max_message(info.rules.max_bytes);
+  message.set_lacks_atomics(!endpoint.device().caps().atomics);
 }
 
 absl::StatusOr<uint64_t> Send(Client& client, const std::vector<UniqueFd>& fds) {

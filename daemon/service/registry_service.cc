@@ -13,8 +13,6 @@
 namespace rdmareg {
 namespace {
 
-constexpr int kMaxDevicesPerLease = 64;
-
 absl::Status CheckBatch(size_t items) {
   if (items <= proto::kMaxBatch) return absl::OkStatus();
   return Error(Reason::kInvalid, "a batch of %d is over the limit of %d; split it", items,
@@ -47,10 +45,7 @@ absl::StatusOr<std::shared_ptr<Lease>> RegisterRange(Client& client, const v1::R
     return Error(Reason::kInvalid, "the label has %d bytes; shorten it to %d", range.label().size(),
                  proto::kMaxLabelBytes);
   }
-  if (range.devices_size() > kMaxDevicesPerLease) {
-    return Error(Reason::kInvalid, "%d devices are named; name at most %d", range.devices_size(),
-                 kMaxDevicesPerLease);
-  }
+  RETURN_IF_ERROR(CheckDeviceCount(range.devices_size()));
   const std::vector<std::string> selectors(range.devices().begin(), range.devices().end());
   ASSIGN_OR_RETURN(const auto domains, ChooseDomains(client, selectors, range.near(), source.kind));
 

@@ -62,13 +62,12 @@ void Tenants::Declare(const std::string& name, Amendment amend) {
   tenants_.at(name)->tenant->SetPolicy(PolicyFor(name));
 }
 
-bool Tenants::Withdraw(const std::string& name) {
+void Tenants::Withdraw(const std::string& name) {
   absl::MutexLock lock(&mu_);
   const auto entry = tenants_.find(name);
-  if (entry != tenants_.end() && !HoldsNothing(entry->second)) return false;
+  if (entry != tenants_.end() && !HoldsNothing(entry->second)) return;
   tenants_.erase(name);
   declared_.erase(name);
-  return true;
 }
 
 const TenantRule* Tenants::RuleFor(const std::string& name) const {

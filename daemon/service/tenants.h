@@ -49,8 +49,8 @@ class Tenants {
   // them, now and after each reload.
   using Amendment = std::function<void(TenantPolicy&)>;
   void Declare(const std::string& name, Amendment amend) ABSL_LOCKS_EXCLUDED(mu_);
-  // Forgets such a tenant if it holds nothing. Returns whether it is gone.
-  bool Withdraw(const std::string& name) ABSL_LOCKS_EXCLUDED(mu_);
+  // Forgets such a tenant if it holds nothing.
+  void Withdraw(const std::string& name) ABSL_LOCKS_EXCLUDED(mu_);
 
   Quota& host_budget() const { return *host_budget_; }
 

@@ -3,11 +3,15 @@
 #include <utility>
 
 #include "daemon/support/error.h"
+#include "daemon/transfer/lock_before.h"
 
 namespace rdmareg {
 namespace {
 
 constexpr uint32_t kQueueEntries = 1024;
+// A region's keys must die even if a call on an endpoint hangs. An operation that the NIC then
+// still has fails on its dead key, since no later region has the same address.
+constexpr absl::Duration kRevocationPatience = absl::Milliseconds(500);
 
 absl::Status Ended() { return Error(Reason::kUnavailable, "the client has ended"); }
 
@@ -101,13 +105,15 @@ void ClientEndpoints::CloseAll() {
 }
 
 void ClientEndpoints::EndRevokedOperations() {
-  const absl::MutexLock membership(&membership_);
-  std::vector<Endpoint*> endpoints;
+  std::vector<std::shared_ptr<Endpoint>> borrowed;
   {
     const absl::MutexLock lock(&mu_);
-    for (const auto& [id, endpoint] : endpoints_) endpoints.push_back(endpoint.get());
+    for (const auto& [id, endpoint] : endpoints_) borrowed.push_back(endpoint->shared_from_this());
   }
-  for (Endpoint* endpoint : endpoints) endpoint->EndRevokedOperations();
+  const absl::Time deadline = absl::Now() + kRevocationPatience;
+  for (const auto& endpoint : borrowed) endpoint->EndRevokedOperations(deadline);
+  // One that is being closed was not listed.
+  if (LockBefore(membership_, deadline)) membership_.Unlock();
 }
 
 }  // namespace rdmareg

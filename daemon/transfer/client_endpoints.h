@@ -35,9 +35,10 @@ class ClientEndpoints {
   // Keep the result for the endpoint to outlive the client.
   absl::StatusOr<EndpointHold> Find(EndpointId id) const ABSL_LOCKS_EXCLUDED(mu_);
 
-  // These three return once the NIC has let go of the operations concerned.
+  // These return once the NIC has let go of the operations concerned.
   absl::Status Close(EndpointId id) ABSL_LOCKS_EXCLUDED(mu_);
   void CloseAll() ABSL_LOCKS_EXCLUDED(mu_);  // Nothing can be added afterwards.
+  // Likewise, except that it does not wait long for an endpoint that is stuck in the driver.
   void EndRevokedOperations() ABSL_LOCKS_EXCLUDED(mu_);
 
  private:

@@ -6,6 +6,7 @@
 
 #include "daemon/support/error.h"
 #include "daemon/support/log.h"
+#include "daemon/transfer/lock_before.h"
 #include "daemon/transfer/pump.h"
 #include "proto/operation.h"
 
@@ -17,14 +18,18 @@ constexpr uint64_t kQueueEntryBytes = 512;
 
 std::atomic<EndpointId> next_id = 1;
 
-absl::Status StatusOf(proto::Fault fault) {
+absl::Status StatusOf(proto::Fault fault, const std::string& detail = "") {
   if (fault == proto::Fault::kFlushed) {
     return Error(Reason::kPeer,
                  "the NIC stopped the queue pair, most likely because the peer used a bad key or "
                  "range; connect both sides again");
   }
   const proto::FaultInfo info = proto::Describe(fault);
-  return MakeError(info.reason, info.message);
+  if (detail.empty()) return MakeError(info.reason, info.message);
+  if (fault == proto::Fault::kDevice) {
+    return Error(Reason::kDevice, "the NIC failed (%s); see the kernel's log", detail);
+  }
+  return Error(info.reason, "%s (%s)", info.message, detail);
 }
 
 Pump::State PumpState(EndpointState state) {
@@ -127,16 +132,18 @@ absl::StatusOr<std::vector<UniqueFd>> Endpoint::Attach(EndpointUser user) {
                      EndpointRings::Create(tenant_->quota(), settings_.send_entries,
                                            settings_.receive_entries, fds));
     auto pump = std::make_unique<Pump>(
-        Pump::Wiring{.endpoint = id_,
-                     .domain = *domain_,
-                     .queue_pair = *queue_pair_,
-                     .completions = *completions_,
-                     .leases = *user.leases,
-                     .stats = tenant_->stats(),
-                     .rules = settings_.rules,
-                     .send_depth = settings_.send_depth,
-                     .receive_depth = settings_.receive_entries,
-                     .on_failure = [this](proto::Fault fault) { Fail(StatusOf(fault)); }},
+        Pump::Wiring{
+            .endpoint = id_,
+            .domain = *domain_,
+            .queue_pair = *queue_pair_,
+            .completions = *completions_,
+            .leases = *user.leases,
+            .stats = tenant_->stats(),
+            .rules = settings_.rules,
+            .send_depth = settings_.send_depth,
+            .receive_depth = settings_.receive_entries,
+            .on_failure = [this](proto::Fault fault,
+                                 const std::string& detail) { Fail(StatusOf(fault, detail)); }},
         std::move(rings), std::move(user.queue), PumpState(info.state));
     RETURN_IF_ERROR(user.thread->Add(*pump, user.client));
     thread_ = std::move(user.thread);
@@ -181,6 +188,7 @@ absl::Status Endpoint::Connect(const EndpointAddress& peer) {
   if (Describe().state != EndpointState::kUnconnected) RETURN_IF_ERROR(Clear());
   RETURN_IF_ERROR(Reroute(/*may_change=*/false));
   connection.gid_index = settings_.route.gid.index;
+  connection.pkey_index = settings_.route.pkey_index;
   if (absl::Status status = queue_pair_->Connect(connection); !status.ok()) {
     Clear().IgnoreError();
     return status;
@@ -203,8 +211,19 @@ absl::Status Endpoint::Reset() {
   return absl::OkStatus();
 }
 
-void Endpoint::EndRevokedOperations() {
-  const absl::MutexLock control(&control_);
+void Endpoint::EndRevokedOperations(absl::Time deadline) {
+  if (LockBefore(control_, deadline)) {
+    EndRevokedLocked();
+    control_.Unlock();
+    return;
+  }
+  tenant_->workers().Post([self = shared_from_this()] {
+    const absl::MutexLock control(&self->control_);
+    self->EndRevokedLocked();
+  });
+}
+
+void Endpoint::EndRevokedLocked() {
   const Pause pause(*this);
   if (pump_ == nullptr || !pump_->UsesRevokedLease()) return;
   MarkFailed(StatusOf(proto::Fault::kRevokedLease));
@@ -230,20 +249,12 @@ void Endpoint::Fail(const absl::Status& why) {
 }
 
 void Endpoint::CheckAddress() {
-  const EndpointInfo info = Describe();
-  if (info.state != EndpointState::kConnected) return;
-  for (const Port& port : device_->ports()) {
-    for (const GidEntry& entry : port.gids) {
-      if (port.number == info.port && entry.index == info.gid_index &&
-          entry.gid == info.address.gid) {
-        return;
-      }
-    }
+  absl::Status intact;
+  {
+    const absl::MutexLock lock(&mu_);
+    if (info_.state == EndpointState::kConnected) intact = CheckIntact(route_);
   }
-  Fail(Error(Reason::kDevice,
-             "the address %s has gone from GID index %d of %s; connect both sides again when the "
-             "link is up",
-             info.address.gid.ToString(), info.gid_index, info.device));
+  if (!intact.ok()) Fail(intact);
 }
 
 bool Endpoint::MarkFailed(const absl::Status& why) {
@@ -291,6 +302,13 @@ absl::Status Endpoint::Clear() {
 absl::Status Endpoint::Reroute(bool may_change) {
   ASSIGN_OR_RETURN(settings_.route, CurrentRoute(settings_, may_change));
   const absl::MutexLock lock(&mu_);
+  if (!may_change && queue_pair_->number() != info_.address.qp_number) {
+    return Error(Reason::kStale,
+                 "%s cannot use a queue pair twice; reset the endpoint and give the peer its new "
+                 "address",
+                 device_->name());
+  }
+  route_ = settings_.route;
   info_.gid_index = settings_.route.gid.index;
   info_.address.gid = settings_.route.gid.gid;
   info_.address.lid = settings_.route.port.lid;

@@ -80,7 +80,8 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   absl::Status Connect(const EndpointAddress& peer) ABSL_LOCKS_EXCLUDED(control_);
   absl::Status Reset() ABSL_LOCKS_EXCLUDED(control_);
   // If the NIC has an operation on a revoked lease, the endpoint fails and the NIC lets go.
-  void EndRevokedOperations() ABSL_LOCKS_EXCLUDED(control_);
+  // If another call is still in the driver at the deadline, a worker sees to that afterwards.
+  void EndRevokedOperations(absl::Time deadline) ABSL_LOCKS_EXCLUDED(control_);
 
   // These never block.
   EndpointId id() const { return id_; }
@@ -88,7 +89,7 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   EndpointInfo Describe() const ABSL_LOCKS_EXCLUDED(mu_);
   // Tells the client, and has a worker flush the operations.
   void Fail(const absl::Status& why) ABSL_LOCKS_EXCLUDED(mu_);
-  // Fails if it is connected through an entry of the GID table that has changed.
+  // Fails if it is connected through a GID, LID or P_Key that has changed.
   void CheckAddress() ABSL_LOCKS_EXCLUDED(mu_);
 
  private:
@@ -98,6 +99,7 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   bool MarkFailed(const absl::Status& why) ABSL_LOCKS_EXCLUDED(mu_);
   absl::Status CheckOpen() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(control_);
   void DetachLocked() ABSL_EXCLUSIVE_LOCKS_REQUIRED(control_);
+  void EndRevokedLocked() ABSL_EXCLUSIVE_LOCKS_REQUIRED(control_);
   // These need the pump paused.
   absl::Status Flush() ABSL_EXCLUSIVE_LOCKS_REQUIRED(control_);
   absl::Status Clear() ABSL_EXCLUSIVE_LOCKS_REQUIRED(control_);
@@ -119,6 +121,7 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
 
   mutable absl::Mutex mu_ ABSL_ACQUIRED_AFTER(control_);
   EndpointInfo info_ ABSL_GUARDED_BY(mu_);
+  Route route_ ABSL_GUARDED_BY(mu_);  // A copy of that in `settings_`.
   FailureListener on_failure_ ABSL_GUARDED_BY(mu_);
 };
 

@@ -97,7 +97,7 @@ void Pump::Sleep() {
   rings_.SetAsleep(true);
   if (!on_nic()) return;
   wiring_.completions.Acknowledge();
-  if (!wiring_.completions.Arm(/*solicited_only=*/false).ok()) Fail(Fault::kDevice);
+  FailUnless(wiring_.completions.Arm(/*solicited_only=*/false));
 }
 
 void Pump::Wake() { rings_.SetAsleep(false); }
@@ -191,7 +191,7 @@ uint32_t Pump::PostSends() {
   if (count == 0) return work;
   const std::span<SendRequest> sends(ThreadScratch().sends.data(), count);
   sends.back().signaled = true;  // Or we would never learn that the leases are free.
-  if (wiring_.queue_pair.PostSend(sends).count < count) Fail(Fault::kDevice);
+  FailUnless(wiring_.queue_pair.PostSend(sends).status);
   return work;
 }
 
@@ -200,9 +200,8 @@ uint32_t Pump::PostReceives() {
   const uint32_t work = Intake(receive_, [&count](const Accepted& message) {
     ThreadScratch().receives[count++] = {WorkId(message.number, /*receive=*/true), message.local};
   });
-  if (count > 0 &&
-      wiring_.queue_pair.PostReceive({ThreadScratch().receives.data(), count}).count < count) {
-    Fail(Fault::kDevice);
+  if (count > 0) {
+    FailUnless(wiring_.queue_pair.PostReceive({ThreadScratch().receives.data(), count}).status);
   }
   if (work > 0) receive_.ring.MarkPosted();
   return work;
@@ -212,12 +211,15 @@ uint32_t Pump::Reap() {
   const std::span<WorkCompletion> results = ThreadScratch().results;
   const absl::StatusOr<size_t> count = wiring_.completions.Poll(results);
   if (!count.ok()) {
-    Fail(Fault::kDevice);
+    FailUnless(count.status());
     return 0;
   }
   for (const WorkCompletion& result : results.first(*count)) {
     const Fault fault = FaultOf(result.status);
-    if (fault != Fault::kNone) Fail(fault);
+    if (fault != Fault::kNone && state_ != State::kFailed) {
+      Fail(fault,
+           absl::StrFormat("%s, vendor code %#x", NameOf(result.status), result.vendor_error));
+    }
     ((result.id & 1) != 0 ? receive_ : send_).ledger.Settle(result.id >> 1, fault, result);
   }
   return static_cast<uint32_t>(*count);
@@ -238,8 +240,12 @@ uint32_t Pump::Deliver() {
   return work;
 }
 
-void Pump::Fail(Fault fault) {
-  if (std::exchange(state_, State::kFailed) != State::kFailed) wiring_.on_failure(fault);
+void Pump::Fail(Fault fault, const std::string& detail) {
+  if (std::exchange(state_, State::kFailed) != State::kFailed) wiring_.on_failure(fault, detail);
+}
+
+void Pump::FailUnless(const absl::Status& device_status) {
+  if (!device_status.ok()) Fail(Fault::kDevice, std::string(device_status.message()));
 }
 
 bool Pump::UsesRevokedLease() const {

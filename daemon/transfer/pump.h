@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 
 #include "daemon/device/domain.h"
 #include "daemon/memory/lease_table.h"
@@ -34,7 +35,7 @@ class Pump final : public RingThread::Task {
     uint32_t receive_depth;
     // Told of the first failure, before the client is. It is to take the queue pair's work away and
     // call Abandon(), from another thread.
-    std::function<void(proto::Fault)> on_failure;
+    std::function<void(proto::Fault, const std::string& detail)> on_failure;
   };
 
   enum class State : uint8_t {
@@ -50,7 +51,6 @@ class Pump final : public RingThread::Task {
   void Sleep() override;
   void Wake() override;
 
-  State state() const { return state_; }
   void set_state(State state) { state_ = state; }
   bool on_nic() const { return send_.ledger.on_nic() || receive_.ledger.on_nic(); }
   bool UsesRevokedLease() const;
@@ -86,7 +86,8 @@ class Pump final : public RingThread::Task {
   uint32_t PostSends();
   uint32_t PostReceives();
   uint32_t Deliver();
-  void Fail(proto::Fault fault);
+  void Fail(proto::Fault fault, const std::string& detail = "");
+  void FailUnless(const absl::Status& device_status);
 
   const Wiring wiring_;
   const EndpointRings rings_;

@@ -15,7 +15,6 @@ namespace {
 
 constexpr uint32_t kMax24Bits = 0xffffff;
 constexpr uint32_t kMaxSendDepth = 256;
-constexpr uint32_t kMaxMtu = 4096;
 
 // With seven retries a silent peer is given up after about two seconds, and one that posts no
 // receive after half a second.
@@ -31,9 +30,7 @@ absl::Status Assign(Field& field, const char* name, uint32_t value,
 }
 
 absl::Status CheckMtu(const char* name, uint32_t mtu) {
-  if (mtu == 0 || (std::has_single_bit(mtu) && mtu >= 256 && mtu <= kMaxMtu)) {
-    return absl::OkStatus();
-  }
+  if (mtu == 0 || IsMtu(mtu)) return absl::OkStatus();
   return Error(Reason::kInvalid, "%s is %d; give 256, 512, 1024, 2048 or 4096 bytes", name, mtu);
 }
 
@@ -81,7 +78,10 @@ absl::Status ChooseRouteFor(const EndpointRequest& request, const TenantPolicy& 
   query.gid_index = request.gid_index;
   RETURN_IF_ERROR(Assign(query.port, "the port", request.port));
   ASSIGN_OR_RETURN(const std::optional<uint32_t> pkey, Choose("P_Key", request.pkey, policy.pkey));
-  if (pkey) RETURN_IF_ERROR(Assign(query.pkey.emplace(), "the P_Key", *pkey));
+  if (pkey) {
+    RETURN_IF_ERROR(Assign(query.pkey.emplace(), "the P_Key", *pkey));
+    query.limited_member = !Choose("P_Key", *pkey | kFullMember, policy.pkey).ok();
+  }
 
   if (!request.subnet.empty()) {
     const std::optional<Subnet> subnet = Subnet::Parse(request.subnet);
@@ -197,15 +197,17 @@ absl::StatusOr<Route> CurrentRoute(const EndpointSettings& settings, bool may_ch
   const std::vector<Port> ports = old.device->ports();
   RouteQuery query = settings.query;
   query.port = old.port.number;
+  // VLANs share their parent's link-local GID, and VRFs can share any.
+  const auto is_ours = [&](const GidEntry& entry) {
+    return entry.gid == old.gid.gid && entry.type == old.gid.type &&
+           entry.interface == old.gid.interface;
+  };
   for (const Port& port : ports) {
-    for (const GidEntry& entry : port.gids) {
-      if (port.number == query.port && entry.gid == old.gid.gid && entry.type == old.gid.type) {
-        query.gid_index = entry.index;
-      }
-    }
+    const auto entry = std::ranges::find_if(port.gids, is_ours);
+    if (port.number == query.port && entry != port.gids.end()) query.gid_index = entry->index;
   }
   ASSIGN_OR_RETURN(Route route, ChoosePort(old.device->name(), ports, query));
-  if (!may_change && route.gid.gid != old.gid.gid) {
+  if (!may_change && (route.gid.gid != old.gid.gid || route.port.lid != old.port.lid)) {
     return Error(Reason::kStale,
                  "%s no longer has the address %s; reset the endpoint and give the peer its new "
                  "address",
@@ -213,6 +215,29 @@ absl::StatusOr<Route> CurrentRoute(const EndpointSettings& settings, bool may_ch
   }
   route.device = old.device;
   return route;
+}
+
+absl::Status CheckIntact(const Route& route) {
+  const auto same_gid = [&](const GidEntry& entry) {
+    return entry.index == route.gid.index && entry.gid == route.gid.gid;
+  };
+  Route now = route;
+  for (const Port& port : route.device->ports()) {
+    if (port.number == route.port.number) now.port = port;
+  }
+  if (std::ranges::none_of(now.port.gids, same_gid)) {
+    return Error(Reason::kDevice,
+                 "the address %s has gone from GID index %d of %s; connect both sides again when "
+                 "the link is up",
+                 route.gid.gid.ToString(), route.gid.index, route.device->name());
+  }
+  if (now.port.lid != route.port.lid || now.pkey() != route.pkey()) {
+    return Error(Reason::kDevice,
+                 "the subnet manager has changed the LID or P_Key of %s; reset both sides and "
+                 "connect them again",
+                 route.device->name());
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<Connection> ConnectionTo(const EndpointAddress& peer,

@@ -66,8 +66,12 @@ absl::StatusOr<EndpointSettings> ChooseSettings(const EndpointRequest& request,
                                                 const DeviceList& devices);
 
 // The settings' route as the port is now: a link flap can move a GID to another index. With
-// `may_change`, a GID that has gone is replaced, and without it that is an error.
+// `may_change`, a GID or LID that has gone is replaced, and without it that is an error.
 absl::StatusOr<Route> CurrentRoute(const EndpointSettings& settings, bool may_change);
+
+// A queue pair refers to its port's tables by index, so it must not outlive a change to its
+// entries.
+absl::Status CheckIntact(const Route& route);
 
 absl::StatusOr<Connection> ConnectionTo(const EndpointAddress& peer,
                                         const EndpointSettings& settings,

@@ -92,6 +92,8 @@ void Run() {
 }  // namespace
 
 int main() {
+  // Else mlx5 would take a lease's address for a pointer, when a short message arrives.
+  setenv("MLX5_SCATTER_TO_CQE", "0", 1);
   try {
     Run();
   } catch (const rdmareg::Exception& failure) {

@@ -11,7 +11,7 @@ from tests.support import DEADLINE
 
 QUICK = ("selftest", "--duration", "20ms", "--size", "100001")
 CONNECT = ("--connect", "127.0.0.1", "--port")
-STEPS = ["register", "connect", "write", "read", "measure", "release", "refuse"]
+STEPS = ["register", "connect", "write", "read", "send", "measure", "release", "refuse"]
 
 
 def outcomes(trial):

@@ -12,7 +12,7 @@ from ._errors import Error
 from ._lease import Lease, borrow
 from ._native import Sized, checked, declare, decode, encode, error_of, unsigned
 from ._operations import Local, NativeOperation, NativePages, NativeSlice, NativeTransfer
-from ._operations import Operation, Pages, Slice, expect, native_pages, slices_of
+from ._operations import Operation, Pages, Slice, _cancel, expect, native_pages, slices_of
 from ._peers import Address, NativeAddress, Remote, as_bytes, transport_number
 from ._queue import OPCODES, NativeCompletion, Queue, Record
 
@@ -75,7 +75,6 @@ _query = checked("endpoint_query", c_void_p, POINTER(_Info))
 _queue_of = checked("endpoint_queue", c_void_p, POINTER(c_void_p))
 _post = checked("post", c_void_p, POINTER(NativeOperation))
 _post_transfer = checked("post_transfer", c_void_p, POINTER(NativeTransfer))
-_cancel = checked("cancel", c_void_p, c_uint64)
 
 _numbers = itertools.count(1)
 

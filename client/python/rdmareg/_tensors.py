@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ._errors import Error
 from ._gpu_memory import Memory
 from ._layout import Layout
-from ._order import _gpu_of
+from ._order import gpu_at
 from ._span import Span, span_of
 
 FRAMEWORKS = ("torch", "numpy")
@@ -79,7 +79,7 @@ def take_apart(value: Any) -> Source:
     if interface := getattr(value, "__cuda_array_interface__", None):
         span = span_of(value)
         dtype = _numpy_name(getattr(value, "dtype", None) or _numpy_type(interface["typestr"]))
-        return Source(span, "numpy", dtype, max(_gpu_of(span.pointer), 0))
+        return Source(span, "numpy", dtype, gpu_at(span.pointer))
     raise Error("invalid", f"a {type(value).__name__} is not a tensor or an array; leave it out")
 
 

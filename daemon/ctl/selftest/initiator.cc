@@ -33,6 +33,7 @@ class Initiator {
              {"connect", &Initiator::Connect},
              {"write", &Initiator::Write},
              {"read", &Initiator::Read},
+             {"send", &Initiator::Send},
              {"measure", &Initiator::Measure},
              {"release", &Initiator::Release},
              {"refuse", &Initiator::Refuse},
@@ -68,12 +69,7 @@ class Initiator {
   }
 
   // Waits for the oldest operation.
-  absl::Status Await() {
-    rdmareg_completion done{};
-    RETURN_IF_ERROR(Check(rdmareg_await(endpoint_.get(), ++completed_, &done, 0)));
-    if (done.reason == RDMAREG_OK) return absl::OkStatus();
-    return MakeError(static_cast<Reason>(done.reason), done.message);
-  }
+  absl::Status Await() { return endpoint_.Await(++completed_); }
 
   absl::Status Move(uint32_t opcode, uint64_t length) {
     RETURN_IF_ERROR(Post(opcode, length));
@@ -109,6 +105,13 @@ class Initiator {
     RETURN_IF_ERROR(Tell("fill", kRead));
     RETURN_IF_ERROR(Move(RDMAREG_OP_READ, size_));
     return memory_.Compare(kRead);
+  }
+
+  // A short one, since some NICs deliver those in another way.
+  absl::Status Send() {
+    RETURN_IF_ERROR(channel_.Ask({{"ask", "receive"}}).status());
+    RETURN_IF_ERROR(Move(RDMAREG_OP_SEND, kShortMessage));
+    return Tell("received", kRead);
   }
 
   absl::Status MeasureBandwidth(uint32_t opcode, Speed& speed) {

@@ -207,6 +207,17 @@ absl::Status TestEndpoint::Connect(const std::string& address) {
   return Check(rdmareg_endpoint_connect(get(), &peer));
 }
 
+absl::Status TestEndpoint::Await(uint64_t tag) {
+  rdmareg_completion done{};
+  RETURN_IF_ERROR(Check(rdmareg_await(get(), tag, &done, 0)));
+  if (done.reason == RDMAREG_OK) return absl::OkStatus();
+  // The endpoint's first failure has the NIC's own words, for a bug report.
+  rdmareg_endpoint_info info{.size = sizeof info};
+  const bool explained =
+      rdmareg_endpoint_query(get(), &info) == RDMAREG_OK && info.failure_reason == done.reason;
+  return MakeError(static_cast<Reason>(done.reason), explained ? info.failure : done.message);
+}
+
 void TestEndpoint::Describe(Note& facts) const {
   rdmareg_address address{.size = sizeof address};
   rdmareg_endpoint_info info{.size = sizeof info};

@@ -77,6 +77,8 @@ class TestEndpoint {
   absl::Status Create(const Party& party, const std::string& device);
   absl::StatusOr<std::string> Address() const;  // For the other side's Connect().
   absl::Status Connect(const std::string& address);
+  // Returns the operation's result.
+  absl::Status Await(uint64_t tag);
 
   rdmareg_endpoint* get() const { return endpoint_.get(); }
   // Adds what it has chosen.

@@ -9,6 +9,8 @@
 
 namespace rdmareg::ctl {
 
+inline constexpr uint64_t kShortMessage = 8;  // Bytes.
+
 struct Step {
   std::string name;
   absl::Status status;

@@ -4,6 +4,8 @@
 namespace rdmareg::ctl {
 namespace {
 
+constexpr uint64_t kReceiveTag = 1;
+
 absl::StatusOr<uint64_t> Number(Note& question, const char* key, uint64_t most) {
   uint64_t value = 0;
   if (absl::SimpleAtoi(question[key], &value) && value <= most) return value;
@@ -23,6 +25,12 @@ class Target {
     if (ask == "connect") return Connect(question["address"]);
     if (ask == "release") {
       RETURN_IF_ERROR(memory_.Release());
+    } else if (ask == "receive") {
+      RETURN_IF_ERROR(PostReceive());
+    } else if (ask == "received") {
+      ASSIGN_OR_RETURN(const uint64_t seed, Number(question, "seed", UINT16_MAX));
+      RETURN_IF_ERROR(endpoint_.Await(kReceiveTag));
+      RETURN_IF_ERROR(inbox_.Compare(seed));
     } else if (ask == "fill" || ask == "compare") {
       ASSIGN_OR_RETURN(const uint64_t seed, Number(question, "seed", UINT16_MAX));
       RETURN_IF_ERROR(ask == "fill" ? memory_.Fill(seed) : memory_.Compare(seed));
@@ -54,6 +62,18 @@ class Target {
     return Note{{"address", address}};
   }
 
+  absl::Status PostReceive() {
+    inbox_ = {};
+    RETURN_IF_ERROR(inbox_.Register(party_, device_, kShortMessage, RDMAREG_ACCESS_LOCAL_WRITE));
+    const rdmareg_slice room{inbox_.lease(), 0, kShortMessage};
+    const rdmareg_operation receive{.size = sizeof receive,
+                                    .opcode = RDMAREG_OP_RECEIVE,
+                                    .tag = kReceiveTag,
+                                    .local = &room,
+                                    .local_count = 1};
+    return Check(rdmareg_post(endpoint_.get(), &receive));
+  }
+
   Note DescribeDevice() const {
     Note facts = party_.DescribeDevice(device_);
     endpoint_.Describe(facts);
@@ -64,6 +84,7 @@ class Target {
   std::string device_;
   bool registered_ = false;
   TestMemory memory_;
+  TestMemory inbox_;
   TestEndpoint endpoint_;
 };
 

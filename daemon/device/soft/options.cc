@@ -1,6 +1,5 @@
 #include "daemon/device/soft/options.h"
 
-#include <bit>
 #include <utility>
 
 #include "absl/strings/numbers.h"
@@ -28,10 +27,11 @@ absl::Status Set(const std::string& key, const std::string& value, SoftOptions& 
   if (key == "max_message") return SetNumber(value, 8, 1U << 31, o.max_message);
   if (key == "max_sges") return SetNumber(value, 1, 64, o.max_sges);
   if (key == "dmabuf") return SetNumber(value, 0, 1, o.dmabuf);
+  if (key == "atomics") return SetNumber(value, 0, 1, o.atomics);
   if (key == "numa") return SetNumber(value, 0, 1023, o.numa);
   if (key == "mtu") {
-    RETURN_IF_ERROR(SetNumber(value, 256, 4096, o.mtu));
-    if (!std::has_single_bit(o.mtu)) return Error(Reason::kInvalid, "expected a power of two");
+    RETURN_IF_ERROR(SetNumber(value, 256, kMaxMtu, o.mtu));
+    if (!IsMtu(o.mtu)) return Error(Reason::kInvalid, "expected a power of two");
   } else if (key == "address") {
     ASSIGN_OR_RETURN(o.address, Gid::Parse(value));
   } else if (key == "pci") {
@@ -43,7 +43,7 @@ absl::Status Set(const std::string& key, const std::string& value, SoftOptions& 
   } else {
     return Error(Reason::kInvalid,
                  "there is no such option; there are max_region, max_regions, max_message, "
-                 "max_sges, mtu, dmabuf, pci, numa, address and faults");
+                 "max_sges, mtu, dmabuf, atomics, pci, numa, address and faults");
   }
   return absl::OkStatus();
 }

@@ -23,6 +23,7 @@ struct SoftOptions {
   uint32_t max_sges = 30;
   uint32_t mtu = 4096;
   bool dmabuf = true;
+  bool atomics = true;
   std::string pci;
   int numa = -1;
   std::optional<Gid> address;  // By default 192.0.2.1 for soft0, 192.0.2.2 for soft1, and so on.

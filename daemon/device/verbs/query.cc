@@ -138,7 +138,6 @@ absl::StatusOr<DeviceCaps> QueryCaps(ibv_context* context) {
       .atomics = nic.atomic_cap != IBV_ATOMIC_NONE,
       .max_region_bytes = nic.max_mr_size,
       .max_regions = count(nic.max_mr),
-      .max_queue_pairs = count(nic.max_qp),
       .max_queue_depth = count(nic.max_qp_wr),
       .max_completions = count(nic.max_cqe),
       .max_sges = count(nic.max_sge),

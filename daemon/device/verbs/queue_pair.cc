@@ -7,6 +7,7 @@
 #include <bit>
 #include <cerrno>
 #include <cstddef>
+#include <cstdlib>
 #include <cstring>
 
 #include "absl/algorithm/container.h"
@@ -15,6 +16,11 @@
 
 namespace rdmareg {
 namespace {
+
+// By default mlx5 delivers a short message inside its completion, and ibv_poll_cq copies it to the
+// receive's address. Ours are a region's, and no pointers, so any peer could crash the daemon. The
+// provider reads this for each queue pair; setting it is safe only before there are threads.
+[[gnu::constructor]] void ForbidScatterToCompletions() { setenv("MLX5_SCATTER_TO_CQE", "0", 1); }
 
 ibv_cq* CqOf(const std::shared_ptr<CompletionQueue>& queue) {
   return static_cast<VerbsCompletionQueue&>(*queue).get();
@@ -105,19 +111,15 @@ absl::StatusOr<ibv_ah_attr> PathOf(const Device& device, const Port& port, const
                  local->gid.ToString(), c.remote_gid.ToString());
   }
   path.is_global = 1;
-  path.grh = {.flow_label = c.flow_label,
-              .sgid_index = static_cast<uint8_t>(c.gid_index),
+  path.grh = {.sgid_index = static_cast<uint8_t>(c.gid_index),
               .hop_limit = c.hop_limit,
               .traffic_class = c.traffic_class};
   std::memcpy(path.grh.dgid.raw, c.remote_gid.bytes.data(), sizeof(path.grh.dgid.raw));
   return path;
 }
 
-}  // namespace
-
-absl::StatusOr<std::unique_ptr<QueuePair>> VerbsQueuePair::Create(std::shared_ptr<Domain> domain,
-                                                                  ibv_pd* pd,
-                                                                  const QueuePairOptions& options) {
+absl::StatusOr<Verbs<ibv_qp>> NewQp(const Device& device, ibv_pd* pd,
+                                    const QueuePairOptions& options) {
   ibv_qp_init_attr attributes{
       // NOLINTNEXTLINE(performance-no-int-to-ptr): it comes back in events and is never followed.
       .qp_context = reinterpret_cast<void*>(static_cast<uintptr_t>(options.tag)),
@@ -132,9 +134,18 @@ absl::StatusOr<std::unique_ptr<QueuePair>> VerbsQueuePair::Create(std::shared_pt
     return SystemError(
         error == EOPNOTSUPP ? Reason::kUnsupported : Reason::kDevice, error,
         absl::StrFormat("%s cannot create a queue pair for %s with %d sends and %d receives",
-                        domain->device().name(), NameOf(options.transport), options.send_depth,
+                        device.name(), NameOf(options.transport), options.send_depth,
                         options.receive_depth));
   }
+  return qp;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<QueuePair>> VerbsQueuePair::Create(std::shared_ptr<Domain> domain,
+                                                                  ibv_pd* pd,
+                                                                  const QueuePairOptions& options) {
+  ASSIGN_OR_RETURN(Verbs<ibv_qp> qp, NewQp(domain->device(), pd, options));
   std::unique_ptr<VerbsQueuePair> made(
       new VerbsQueuePair(std::move(domain), options, std::move(qp)));
   RETURN_IF_ERROR(made->Initialize());
@@ -186,6 +197,7 @@ absl::Status VerbsQueuePair::Connect(const Connection& c) {
       .sq_psn = c.local_psn,
       .dest_qp_num = c.remote_queue_pair,
       .ah_attr = path,
+      .pkey_index = c.pkey_index.value_or(options_.pkey_index),
       .max_rd_atomic = std::min(c.reads_out, device.caps().max_reads_out),
       .max_dest_rd_atomic = std::min(c.reads_in, device.caps().max_reads_in),
       .min_rnr_timer = c.rnr_timer,
@@ -195,6 +207,7 @@ absl::Status VerbsQueuePair::Connect(const Connection& c) {
       .rnr_retry = c.rnr_retries,
   };
   int to_receive = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
+  if (attributes.pkey_index != options_.pkey_index) to_receive |= IBV_QP_PKEY_INDEX;
   int to_send = IBV_QP_SQ_PSN;
   if (options_.transport == Transport::kRc) {
     to_receive |= IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
@@ -216,6 +229,12 @@ absl::Status VerbsQueuePair::ToError() {
 absl::Status VerbsQueuePair::Reset() {
   RETURN_IF_ERROR(Modify({.qp_state = IBV_QPS_RESET}, 0, "reset"));
   is_new_ = true;
+  if (Initialize().ok()) return absl::OkStatus();
+  // irdma takes a reset for a move to the error state, from which there is no way back.
+  {
+    const auto call = domain_->device().Watch();
+    ASSIGN_OR_RETURN(qp_, NewQp(domain_->device(), qp_->pd, options_));
+  }
   return Initialize();
 }
 

@@ -1,18 +1,24 @@
 #include "daemon/device/verbs/verbs_source.h"
 
+#include <unistd.h>
+
 #include <cerrno>
 #include <string_view>
 #include <system_error>
 #include <utility>
 
 #include "absl/algorithm/container.h"
+#include "absl/time/clock.h"
 #include "daemon/device/sysfs.h"
 #include "daemon/device/verbs/verbs_device.h"
 
 namespace rdmareg {
 
 VerbsSource::VerbsSource(std::vector<std::string> names, const std::string& root)
-    : names_(std::move(names)), sysfs_(root + "/sys/class/infiniband"), watch_(root + "/dev") {}
+    : names_(std::move(names)),
+      sysfs_(root + "/sys/class/infiniband"),
+      udev_(root + "/run/udev"),
+      watch_(root + "/dev") {}
 
 bool VerbsSource::Wants(const std::string& name) const {
   return names_.empty() || absl::c_linear_search(names_, name);
@@ -85,7 +91,18 @@ bool VerbsSource::Changed() {
       if (absl::c_any_of(device->ports(), uses_it)) device->DoubtPorts();
     }
   }
-  return watch_.DevicesChanged();
+  if (!watch_.DevicesChanged()) return false;
+  AwaitUdev();
+  return true;
+}
+
+// udev may rename a new NIC, and libibverbs keeps for good the name that it first saw.
+void VerbsSource::AwaitUdev() const {
+  if (access(udev_.c_str(), F_OK) != 0) return;
+  const absl::Time deadline = absl::Now() + absl::Seconds(3);
+  do {
+    absl::SleepFor(absl::Milliseconds(100));  // It has the event no sooner than we do.
+  } while (access((udev_ + "/queue").c_str(), F_OK) == 0 && absl::Now() < deadline);
 }
 
 }  // namespace rdmareg

@@ -24,10 +24,12 @@ class VerbsSource final : public DeviceSource {
 
  private:
   bool Wants(const std::string& name) const;
+  void AwaitUdev() const;
   void ExplainMissing(int list_error, Found& found) const;
 
   const std::vector<std::string> names_;
   const std::string sysfs_;
+  const std::string udev_;
   HostWatch watch_;
   std::vector<std::shared_ptr<VerbsDevice>> open_;
 };

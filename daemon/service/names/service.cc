@@ -14,7 +14,6 @@ namespace {
 
 constexpr absl::Duration kDefaultTtl = absl::Hours(1);
 constexpr absl::Duration kLongestTtl = absl::Hours(24 * 365 * 100);  // The clock holds 292 years.
-constexpr int kMaxDevices = 64;
 constexpr int kNamesPerReply = 64;
 
 NameTable& TableOf(const Client& client) { return *client.state().names; }
@@ -24,10 +23,7 @@ absl::StatusOr<NameTerms> ReadTerms(const Client& client, const v1::CreateNameRe
   if (const std::string fault = proto::FaultOfMetadata(request.metadata().size()); !fault.empty()) {
     return MakeError(Reason::kInvalid, fault);
   }
-  if (request.devices_size() > kMaxDevices) {
-    return Error(Reason::kInvalid, "%d devices are named; name at most %d", request.devices_size(),
-                 kMaxDevices);
-  }
+  RETURN_IF_ERROR(CheckDeviceCount(request.devices_size()));
   const absl::Duration asked = request.ttl_ms() == 0
                                    ? kDefaultTtl
                                    : absl::Milliseconds(static_cast<double>(request.ttl_ms()));

@@ -76,7 +76,8 @@ TEST_F(Refusal, AnOperationThatTheQueuePairForbids) {
   const End reader_only(theirs, {.remote_access = kRemoteRead});
   Join(sender, reader_only);
   EXPECT_EQ(sender.Run(OneSided(Opcode::kRead, canary, remote)), kOk);
-  EXPECT_EQ(ReasonOf(sender.Run(Write(word))), Reason::kRemoteAccess);
+  const WorkStatus refusal = sender.Run(Write(word));
+  EXPECT_TRUE(refusal == WorkStatus::kRemoteAccess || refusal == WorkStatus::kRemoteInvalid);
   EXPECT_TRUE(remote.Holds({}));
 }
 

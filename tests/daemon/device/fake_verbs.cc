@@ -286,16 +286,29 @@ ibv_cq* ibv_create_cq(ibv_context* context, int entries, void* user, ibv_comp_ch
 ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* attributes) {
   const Lock lock(mu);
   auto* const qp = Make<ibv_qp>(pd->context, 0);
-  if (qp != nullptr) qp->qp_context = attributes->qp_context;
-  return NicOf(pd->context).fake.last_queue_pair = qp;
+  FakeNic& nic = NicOf(pd->context).fake;
+  if (qp != nullptr) {
+    qp->qp_context = attributes->qp_context;
+    qp->pd = pd;
+    qp->qp_num = 100 + nic.queue_pairs_made++;
+  }
+  const char* const scatter = std::getenv("MLX5_SCATTER_TO_CQE");
+  nic.scatters_to_completions = scatter == nullptr || std::strcmp(scatter, "0") != 0;
+  return nic.last_queue_pair = qp;
 }
 
 int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attributes, int mask) {
   const Lock lock(mu);
   FakeNic& nic = NicOf(qp->context).fake;
-  if (attributes->qp_state == IBV_QPS_INIT) nic.initialized = *attributes;
+  if (attributes->qp_state == IBV_QPS_RESET)
+    qp->state = nic.can_reset ? IBV_QPS_RESET : IBV_QPS_ERR;
+  if (attributes->qp_state == IBV_QPS_INIT) {
+    if (qp->state == IBV_QPS_ERR) return EINVAL;
+    nic.initialized = *attributes;
+  }
   if (attributes->qp_state != IBV_QPS_RTR) return 0;
   nic.connected = *attributes;
+  nic.connected_mask = mask;
   return nic.connect_error;
 }
 

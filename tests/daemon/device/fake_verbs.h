@@ -41,11 +41,15 @@ struct FakeNic {
   int register_error = 0;
   int deregister_error = 0;
   int connect_error = 0;
+  bool can_reset = true;  // A queue pair. irdma cannot.
 
   // What the NIC has been told.
   unsigned last_access = 0;
   ibv_qp_attr initialized{};
   ibv_qp_attr connected{};
+  int connected_mask = 0;
+  bool scatters_to_completions = false;  // As mlx5 decides it, for the last queue pair.
+  uint32_t queue_pairs_made = 0;
   ibv_qp* last_queue_pair = nullptr;
 };
 

@@ -194,6 +194,6 @@ SendRequest OneSided(Opcode opcode, const std::vector<Sge>& local, const Memory&
           .rkey = remote.region.rkey()};
 }
 
-void PrintTo(WorkStatus status, std::ostream* out) { *out << Describe(status); }
+void PrintTo(WorkStatus status, std::ostream* out) { *out << NameOf(status); }
 
 }  // namespace rdmareg

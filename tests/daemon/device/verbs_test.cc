@@ -193,8 +193,6 @@ TEST_F(Verbs, AQueryNarrowsTheChoice) {
   EXPECT_EQ(Index({.device = "10.2.0.1"}), 4);
   EXPECT_EQ(Index({.device = "lo"}), 3);
   EXPECT_EQ(Index({.subnets = {Net("10.2.0.0/15"), Net("10.0.0.0/8")}}), 4);
-  EXPECT_EQ(Index({.peer = Ip("fd00::2")}), 2);
-  EXPECT_EQ(Index({.peer = Ip("fe80::2")}), 0);
   EXPECT_TRUE(Fails(Choose({.device = "a"}), Reason::kUnavailable, "port 1 of a is down"));
   EXPECT_TRUE(Fails(Choose({.device = "eth9"}), Reason::kNotFound, "there are: a, b"));
   EXPECT_TRUE(Fails(Choose({.device = "b", .port = 2}), Reason::kNotFound, "on port 2"));
@@ -238,7 +236,6 @@ TEST_F(Verbs, ConnectPassesOnItsParametersWithinTheNicsLimits) {
                          .traffic_class = 106,
                          .service_level = 3,
                          .hop_limit = 9,
-                         .flow_label = 77,
                          .reads_out = 200,
                          .reads_in = 200}));
   const ibv_qp_attr got = fake.Look("nic").connected;
@@ -246,7 +243,6 @@ TEST_F(Verbs, ConnectPassesOnItsParametersWithinTheNicsLimits) {
   EXPECT_EQ(got.ah_attr.sl, 3);
   EXPECT_EQ(got.ah_attr.grh.traffic_class, 106);
   EXPECT_EQ(got.ah_attr.grh.hop_limit, 9);
-  EXPECT_EQ(got.ah_attr.grh.flow_label, 77);
   EXPECT_EQ(got.max_rd_atomic, 8);
   EXPECT_EQ(got.max_dest_rd_atomic, 16);
   EXPECT_EQ(fake.Look("nic").initialized.qp_access_flags & IBV_ACCESS_REMOTE_ATOMIC, 0);
@@ -274,6 +270,30 @@ TEST_F(Verbs, InfiniBandGoesByLidWithinASubnetAndByGidBeyond) {
   EXPECT_OK(Connect({}, {.remote_gid = Ip("fec0::2:c903:1:2"), .remote_lid = 9}));
   EXPECT_TRUE(fake.Look("nic").connected.ah_attr.is_global);
   EXPECT_TRUE(Fails(Choose({.pkey = 0x43}), Reason::kNotFound, "P_Key 0x0043"));
+  EXPECT_EQ(Must(Choose({.pkey = 0x42, .limited_member = true})).pkey_index, 2);
+
+  EXPECT_OK(Connect({}, {.pkey_index = 3, .remote_lid = 9}));
+  EXPECT_EQ(fake.Look("nic").connected.pkey_index, 3);
+  EXPECT_NE(fake.Look("nic").connected_mask & IBV_QP_PKEY_INDEX, 0);
+}
+
+TEST_F(Verbs, TheProviderIsNeverLeftToCopyAMessageToARegionsAddress) {
+  Start({{.name = "nic"}});
+  EXPECT_OK(Connect({}, {.remote_gid = Ip("10.0.0.2")}));
+  EXPECT_FALSE(fake.Look("nic").scatters_to_completions);
+}
+
+TEST_F(Verbs, AQueuePairThatCannotBeResetIsReplaced) {
+  Start({{.name = "nic"}});
+  const End end(Must(device()->CreateDomain()), {});
+  const uint32_t number = end.pair->number();
+  EXPECT_OK(end.pair->Reset());
+  EXPECT_EQ(end.pair->number(), number);
+
+  fake.Edit("nic", [](FakeNic& nic) { nic.can_reset = false; });
+  EXPECT_OK(end.pair->Reset());
+  EXPECT_NE(end.pair->number(), number);
+  EXPECT_OK(end.pair->Connect({.remote_gid = Ip("10.0.0.2")}));
 }
 
 }  // namespace

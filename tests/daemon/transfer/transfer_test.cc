@@ -99,6 +99,48 @@ TEST(Settings, AGidIsFollowedToItsNewIndexAndReplacedOnlyOnRequest) {
   EXPECT_EQ(CurrentRoute(settings, /*may_change=*/true)->gid.gid, Ip("10.0.0.9"));
 }
 
+TEST(Settings, AVlanWithTheSameGidIsNotTakenForOurs) {
+  const auto on = [](uint32_t index, const char* interface) {
+    return GidEntry{.index = index, .gid = Ip("fe80::1"), .interface = interface};
+  };
+  const auto device =
+      std::make_shared<PaperDevice>(RocePorts({on(1, "eth0"), on(3, "eth0.5"), on(5, "eth0.6")}));
+  const EndpointSettings settings = ChooseSettings({.gid_index = 3}, {}, {device}).value();
+  EXPECT_EQ(CurrentRoute(settings, /*may_change=*/false)->gid.index, 3);
+}
+
+std::vector<Port> InfiniBandPort(uint16_t lid, std::vector<uint16_t> pkeys) {
+  return {{.active = true,
+           .link_layer = LinkLayer::kInfiniBand,
+           .mtu = 2048,
+           .lid = lid,
+           .pkeys = std::move(pkeys),
+           .gids = {{0, Ip("fe80::1"), GidType::kInfiniBand}}}};
+}
+
+TEST(Settings, ARouteEndsWhenItsPartitionMovesOrItsLidChanges) {
+  const auto device = std::make_shared<PaperDevice>(InfiniBandPort(7, {0xffff, 0x8005}));
+  const EndpointSettings settings = ChooseSettings({.pkey = 5}, {}, {device}).value();
+  device->UpdatePorts(InfiniBandPort(7, {0xffff, 0x8005, 0x8006}));
+  EXPECT_TRUE(CheckIntact(settings.route).ok());
+
+  device->UpdatePorts(InfiniBandPort(7, {0xffff, 0x8006, 0x8005}));
+  EXPECT_EQ(ReasonOf(CheckIntact(settings.route)), Reason::kDevice);
+  EXPECT_EQ(CurrentRoute(settings, /*may_change=*/false)->pkey_index, 2);
+
+  device->UpdatePorts(InfiniBandPort(8, {0xffff, 0x8005}));
+  EXPECT_EQ(ReasonOf(CheckIntact(settings.route)), Reason::kDevice);
+  EXPECT_EQ(ReasonOf(CurrentRoute(settings, /*may_change=*/false).status()), Reason::kStale);
+}
+
+TEST(Settings, ALimitedPKeyInThePolicyGivesNoFullMembership) {
+  const DeviceList devices = {std::make_shared<PaperDevice>(InfiniBandPort(7, {0x8005, 0x0005}))};
+  TenantPolicy policy;
+  EXPECT_EQ(ChooseSettings({.pkey = 5}, policy, devices)->route.pkey(), 0x8005);
+  policy.pkey.allowed = {0x0005};
+  EXPECT_EQ(ChooseSettings({}, policy, devices)->route.pkey(), 0x0005);
+}
+
 // Always has work, or only when it is poked.
 class CountingTask final : public RingThread::Task {
  public:
