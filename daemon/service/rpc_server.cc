@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
-#include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/impl/codegen/proto_utils.h>
 #include <grpcpp/resource_quota.h>
 #include <grpcpp/server.h>
@@ -17,7 +16,8 @@
 #include <deque>
 #include <thread>
 
-#include "base/printable.h"
+#include "daemon/service/grpc_support.h"
+#include "daemon/service/health.h"
 #include "daemon/service/rpc_guard.h"
 #include "proto/frames.h"
 
@@ -25,7 +25,6 @@ namespace rdmareg {
 namespace {
 
 constexpr int kMaxRequestBytes = 1 << 20;
-constexpr size_t kMaxMessageBytes = 2000;  // Escaped, it must fit the peer's limit on metadata.
 constexpr int kMaxReflectionThreads = 8;
 
 // One service whose requests and responses are raw bytes. Generated stubs would parse each request
@@ -58,12 +57,18 @@ class RawService : public grpc::Service {
   std::deque<Method> methods_;
 };
 
+class GrpcServer;
+
 // gRPC's state for one call. It is the tag of both of the call's events: its arrival, and the
 // sending of its answer.
-struct Exchange {
+struct Exchange final : GrpcTag {
+  Exchange(GrpcServer& server, const RawService::Method& method) : server(server), method(method) {}
+  void OnEvent(bool ok) override;
+
+  GrpcServer& server;
   const RawService::Method& method;
-  grpc::ServerContext context{};
-  grpc::ByteBuffer request{};
+  grpc::ServerContext context;
+  grpc::ByteBuffer request;
   grpc::ServerAsyncResponseWriter<grpc::ByteBuffer> writer{&context};
   bool arrived = false;
 };
@@ -107,10 +112,7 @@ class GrpcCall : public Call {
   void Fail(const absl::Status& why) {
     if (client_) client_->tenant().NoteRefusal(client_->id(), exchange_->method.name, why);
     Exchange* const exchange = Conclude();
-    exchange->context.AddTrailingMetadata(proto::kReasonMetadata, ReasonName(ReasonOf(why)));
-    const std::string message = Printable(std::string(why.message().substr(0, kMaxMessageBytes)));
-    exchange->writer.FinishWithError({static_cast<grpc::StatusCode>(why.code()), message},
-                                     exchange);
+    exchange->writer.FinishWithError(FailureOf(exchange->context, why), exchange);
   }
 
  private:
@@ -135,6 +137,7 @@ class GrpcServer : public RpcServer {
       absl::MutexLock lock(&mu_);
       stopping_ = true;
     }
+    health_.Stop();
     server_->Shutdown(std::chrono::system_clock::now());
     queue_->Shutdown();
     thread_.join();
@@ -142,7 +145,6 @@ class GrpcServer : public RpcServer {
   }
 
   absl::Status Start() {
-    grpc::EnableDefaultHealthCheckService(true);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
     builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
@@ -162,6 +164,7 @@ class GrpcServer : public RpcServer {
     for (const auto& [name, routes] : router_.routes()) {
       builder.RegisterService(&services_.emplace_back(name, routes));
     }
+    builder.RegisterService(health_.service());
     queue_ = builder.AddCompletionQueue();
     server_ = builder.BuildAndStart();
     if (!server_) return Error(Reason::kInternal, "cannot start the gRPC server");
@@ -169,7 +172,11 @@ class GrpcServer : public RpcServer {
     for (const RawService& service : services_) {
       for (const RawService::Method& method : service.methods()) Await(method);
     }
-    thread_ = std::thread([this] { Run(); });
+    health_.Start(*queue_);
+    thread_ = std::thread([this] {
+      pthread_setname_np(pthread_self(), "rpc");
+      ServeQueue(*queue_);
+    });
     return absl::OkStatus();
   }
 
@@ -182,29 +189,19 @@ class GrpcServer : public RpcServer {
     return absl::OkStatus();
   }
 
+  void OnArrival(Exchange& exchange) {
+    const RawService::Method& method = exchange.method;
+    Dispatch(*method.route, std::make_unique<GrpcCall>(exchange));
+    Await(method);
+  }
+
  private:
   void Await(const RawService::Method& method) ABSL_LOCKS_EXCLUDED(mu_) {
     absl::MutexLock lock(&mu_);
     if (stopping_) return;
-    auto* const exchange = new Exchange{method};
+    auto* const exchange = new Exchange(*this, method);
     method.service->RequestAsyncUnary(method.index, &exchange->context, &exchange->request,
                                       &exchange->writer, queue_.get(), queue_.get(), exchange);
-  }
-
-  void Run() {
-    pthread_setname_np(pthread_self(), "rpc");
-    void* tag = nullptr;
-    bool ok = false;
-    while (queue_->Next(&tag, &ok)) {
-      auto* const exchange = static_cast<Exchange*>(tag);
-      if (!ok || std::exchange(exchange->arrived, true)) {
-        delete exchange;
-        continue;
-      }
-      const RawService::Method& method = exchange->method;
-      Dispatch(*method.route, std::make_unique<GrpcCall>(*exchange));
-      Await(method);
-    }
   }
 
   void Dispatch(const Router::Route& route, std::unique_ptr<GrpcCall> call) {
@@ -219,12 +216,18 @@ class GrpcServer : public RpcServer {
   Host& host_;
   const Router router_;
   std::deque<RawService> services_;
+  AsyncHealth health_;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::unique_ptr<grpc::Server> server_;
   std::thread thread_;
   absl::Mutex mu_;
   bool stopping_ ABSL_GUARDED_BY(mu_) = false;
 };
+
+void Exchange::OnEvent(bool ok) {
+  if (ok && !std::exchange(arrived, true)) return server.OnArrival(*this);
+  delete this;
+}
 
 }  // namespace
 

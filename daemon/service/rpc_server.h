@@ -10,7 +10,7 @@
 
 namespace rdmareg {
 
-// The gRPC server behind every rpc.sock, with stock health and reflection. One thread reads all
+// The gRPC server behind every rpc.sock, with health and reflection. One thread reads all
 // connections, checks each call's token and quota, and hands it to its tenant's workers.
 class RpcServer {
  public:

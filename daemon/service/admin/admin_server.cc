@@ -1,7 +1,6 @@
 #include "daemon/service/admin/admin_server.h"
 
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
-#include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 #include <grpcpp/server_posix.h>
@@ -16,9 +15,10 @@
 #include "daemon/service/admin/declarations.h"
 #include "daemon/service/admin/inventory.h"
 #include "daemon/service/admin/names.h"
+#include "daemon/service/grpc_support.h"
+#include "daemon/service/health.h"
 #include "daemon/support/error.h"
 #include "proto/admin.grpc.pb.h"
-#include "proto/frames.h"
 
 namespace rdmareg {
 namespace {
@@ -26,18 +26,12 @@ namespace {
 using grpc::ServerContext;
 
 constexpr int kItemsPerPart = 500;
-constexpr size_t kMaxMessageBytes = 2000;  // Escaped, it must fit the peer's limit on metadata.
 
 template <typename Response>
 grpc::Status Answer(ServerContext& context, absl::StatusOr<Response> result, Response& response) {
-  if (result.ok()) {
-    response = *std::move(result);
-    return grpc::Status::OK;
-  }
-  const absl::Status& why = result.status();
-  context.AddTrailingMetadata(proto::kReasonMetadata, ReasonName(ReasonOf(why)));
-  return {static_cast<grpc::StatusCode>(why.code()),
-          Printable(std::string(why.message().substr(0, kMaxMessageBytes)))};
+  if (!result.ok()) return FailureOf(context, result.status());
+  response = *std::move(result);
+  return grpc::Status::OK;
 }
 
 // Early enough for the caller to hear why the time ran out.
@@ -186,12 +180,17 @@ class GrpcAdminServer : public AdminServer {
  public:
   GrpcAdminServer(Host& host, Configurator& configurator, Declarations& declarations)
       : service_(host, configurator, declarations) {
-    grpc::EnableDefaultHealthCheckService(true);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-    server_ = grpc::ServerBuilder().RegisterService(&service_).BuildAndStart();
+    grpc::ServerBuilder builder;
+    // With a queue of our own, gRPC's threads for this server wait without polling. Else they would
+    // take turns at the process's one epoll set, and add a thread switch to tenants' calls.
+    queue_ = builder.AddCompletionQueue();
+    server_ = builder.RegisterService(&service_).RegisterService(health_.get()).BuildAndStart();
   }
   ~GrpcAdminServer() override {
     if (started()) server_->Shutdown(std::chrono::system_clock::now());
+    queue_->Shutdown();
+    ServeQueue(*queue_);
   }
 
   bool started() const { return server_ != nullptr; }
@@ -201,6 +200,8 @@ class GrpcAdminServer : public AdminServer {
 
  private:
   AdminService service_;
+  const std::unique_ptr<grpc::Service> health_ = NewSyncHealth();
+  std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::unique_ptr<grpc::Server> server_;
 };
 

@@ -12,8 +12,9 @@ class Configurator;
 class Declarations;
 struct Host;
 
-// Serves rdmareg.v1.Admin, with health and reflection. It shares no thread with the tenants'
-// server, so an operator gets through whatever they do. Destruction cancels the calls in progress.
+// Serves rdmareg.v1.Admin, with health and reflection. The RpcServer's thread, which never blocks,
+// reads its connections, so that must outlive this. Calls run on threads of their own, so an
+// operator gets through whatever tenants do. Destruction cancels the calls in progress.
 class AdminServer {
  public:
   static absl::StatusOr<std::unique_ptr<AdminServer>> Start(Host& host, Configurator& configurator,

@@ -77,6 +77,24 @@ def lingering(cleanup):
     return make
 
 
+@pytest.fixture
+def unanswered(cleanup, tmp_path):
+    """A descriptor in a FUSE file system whose server says nothing, and that server."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    try:
+        server = cleanup.enter_context(open("/dev/fuse", "r+b", buffering=0))
+        options = f"fd={server.fileno()},rootmode=40000,user_id=0,group_id=0,allow_other"
+        if libc.mount(b"silent", bytes(tmp_path), b"fuse", 0, options.encode()) != 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    except OSError as error:
+        pytest.skip(f"cannot mount a FUSE file system: {error}")
+    fd = os.open(tmp_path, os.O_PATH)
+    cleanup.callback(os.close, fd)
+    detach = 2
+    assert libc.umount2(bytes(tmp_path), detach) == 0
+    return fd, server
+
+
 @contextlib.contextmanager
 def stopped(daemon):
     """Lets a test close its copy of a descriptor before the daemon sees the other."""
@@ -231,6 +249,21 @@ def test_descriptors_that_block_on_close_hold_up_only_their_tenant(daemon, red, 
     lingering.free()
     for call in calls:
         assert "a socket" in call.result().results[0].error.message
+
+
+def test_descriptors_that_block_on_fstat_hold_up_only_their_tenant(daemon, red, unanswered, buffer,
+                                                                   check_blue):
+    trap, server = unanswered
+    region = red.register(buffer, 0, PAGE).placements[0].region
+    calls = [red.start_register(trap, 0, 1) for _ in range(4)]
+    for _ in range(5):
+        check_blue()
+    daemon.ctl("revoke", "region", region)
+    assert not any(call.done() for call in calls)
+
+    server.close()
+    for call in calls:
+        assert "cannot examine the descriptor" in call.result().results[0].error.message
 
 
 @pytest.mark.parametrize("name", ["fd.sock", "rpc.sock"])

@@ -156,6 +156,26 @@ def test_version_health_and_reflection_need_no_token(wire):
     assert b"rdmareg.v1.Registry" in services and b"rdmareg.v1.Admin" not in services
 
 
+@pytest.mark.parametrize("socket_name", ["client/rpc.sock", "admin.sock"])
+def test_health_can_be_watched_and_knows_only_the_whole_server(daemon, socket_name):
+    serving, service_unknown, other = b"\x08\x01", b"\x08\x03", b"\x0a\x01x"
+    with grpc.insecure_channel(f"unix:{daemon.runtime_dir}/{socket_name}") as channel:
+        check = channel.unary_unary("/grpc.health.v1.Health/Check")
+        watch = channel.unary_stream("/grpc.health.v1.Health/Watch")
+        watches = [watch(b"", DEADLINE) for _ in range(20)]  # More than the server has threads.
+        assert [next(each) for each in watches] == [serving] * 20
+        assert check(b"", DEADLINE) == serving
+        assert next(watch(other, DEADLINE)) == service_unknown
+        with pytest.raises(grpc.RpcError) as failure:
+            check(other, DEADLINE)
+        assert failure.value.code() == grpc.StatusCode.NOT_FOUND
+
+        watches.pop().cancel()
+        assert not any(each.done() for each in watches)
+        assert daemon.stop() == 0
+        assert all(each.code() != grpc.StatusCode.OK for each in watches)
+
+
 def test_the_handshake_settles_on_a_common_version(daemon):
     with w.dial(daemon.client_dir) as frames:
         frames.send(w.hello(1, 9, features=1 << 40) + b"fields of a later version")

@@ -1,0 +1,120 @@
+#include "daemon/service/health.h"
+
+#include <utility>
+
+#include "absl/time/clock.h"
+#include "daemon/service/grpc_support.h"
+
+namespace rdmareg {
+namespace {
+
+using Request = grpc::health::v1::HealthCheckRequest;
+using Response = grpc::health::v1::HealthCheckResponse;
+
+Response StateOf(const Request& request) {
+  Response response;
+  response.set_status(request.service().empty() ? Response::SERVING : Response::SERVICE_UNKNOWN);
+  return response;
+}
+
+grpc::Status CheckKnown(const Request& request) {
+  if (request.service().empty()) return grpc::Status::OK;
+  return {grpc::StatusCode::NOT_FOUND, "ask about the whole server, with an empty name"};
+}
+
+class SyncHealth final : public grpc::health::v1::Health::Service {
+  grpc::Status Check(grpc::ServerContext*, const Request* request, Response* response) override {
+    *response = StateOf(*request);
+    return CheckKnown(*request);
+  }
+
+  grpc::Status Watch(grpc::ServerContext* context, const Request* request,
+                     grpc::ServerWriter<Response>* writer) override {
+    writer->Write(StateOf(*request));
+    while (!context->IsCancelled()) absl::SleepFor(absl::Milliseconds(200));
+    return grpc::Status::CANCELLED;
+  }
+};
+
+}  // namespace
+
+// Its events are the call's arrival and the sending of the answer.
+class AsyncHealth::Check final : public GrpcTag {
+ public:
+  static void Await(AsyncHealth& health) {
+    health.UnlessStopped([&] {
+      auto* const call = new Check(health);
+      health.service_.RequestCheck(&call->context_, &call->request_, &call->writer_, health.queue_,
+                                   health.queue_, call);
+    });
+  }
+
+  void OnEvent(bool ok) override {
+    const auto answer = [this] { writer_.Finish(StateOf(request_), CheckKnown(request_), this); };
+    if (ok && !std::exchange(arrived_, true) && health_.UnlessStopped(answer))
+      return Await(health_);
+    delete this;
+  }
+
+ private:
+  explicit Check(AsyncHealth& health) : health_(health) {}
+
+  AsyncHealth& health_;
+  grpc::ServerContext context_;
+  Request request_;
+  grpc::ServerAsyncResponseWriter<Response> writer_{&context_};
+  bool arrived_ = false;
+};
+
+// Its events are the call's arrival, the sending of the one answer, and the client's leaving.
+class AsyncHealth::Watch final : public GrpcTag {
+ public:
+  static void Await(AsyncHealth& health) {
+    health.UnlessStopped([&] {
+      auto* const call = new Watch(health);
+      call->context_.AsyncNotifyWhenDone(call);
+      health.service_.RequestWatch(&call->context_, &call->request_, &call->writer_, health.queue_,
+                                   health.queue_, call);
+    });
+  }
+
+  void OnEvent(bool ok) override {
+    if (ok && !std::exchange(arrived_, true)) {
+      const auto answer = [this] { writer_.Write(StateOf(request_), this); };
+      events_left_ = health_.UnlessStopped(answer) ? 2 : 1;
+      return Await(health_);
+    }
+    if (--events_left_ == 0) delete this;
+  }
+
+ private:
+  explicit Watch(AsyncHealth& health) : health_(health) {}
+
+  AsyncHealth& health_;
+  grpc::ServerContext context_;
+  Request request_;
+  grpc::ServerAsyncWriter<Response> writer_{&context_};
+  bool arrived_ = false;
+  int events_left_ = 1;
+};
+
+void AsyncHealth::Start(grpc::ServerCompletionQueue& queue) {
+  queue_ = &queue;
+  Check::Await(*this);
+  Watch::Await(*this);
+}
+
+void AsyncHealth::Stop() {
+  absl::MutexLock lock(&mu_);
+  stopped_ = true;
+}
+
+bool AsyncHealth::UnlessStopped(const std::function<void()>& start) {
+  absl::MutexLock lock(&mu_);
+  if (!stopped_) start();
+  return !stopped_;
+}
+
+std::unique_ptr<grpc::Service> NewSyncHealth() { return std::make_unique<SyncHealth>(); }
+
+}  // namespace rdmareg
