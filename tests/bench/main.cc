@@ -7,6 +7,7 @@
 #include <map>
 #include <string>
 
+#include "absl/synchronization/mutex.h"
 #include "tests/bench/rows.h"
 
 namespace rdmareg::bench {
@@ -91,6 +92,8 @@ void Side::Collect(size_t count) {
 }  // namespace rdmareg::bench
 
 int main(int argc, char** argv) try {
+  // Debian builds Abseil with its deadlock detector on, which would slow the gRPC peer.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   namespace bench = rdmareg::bench;
   const std::map<std::string, void (*)()> rows = {
       {"hit_1k", [] { bench::Hit("hit_1k", 1'000, 1); }},
