@@ -64,7 +64,9 @@ void Registration::Run(Client& client, std::span<Item> items) {
   for (Item& item : items) {
     item.result = hopeless.ok() ? FindCurrent(client, item) : hopeless;
     if (item.result.status().reason() == Reason::kTimeout) hopeless = item.result.status();
-    if (item.result.ok() && *item.result == nullptr) misses.push_back({.item = &item});
+    if (!item.result.ok() || *item.result != nullptr) continue;
+    misses.reserve(items.size());
+    misses.push_back({.item = &item});
   }
   if (misses.empty()) return;
 
@@ -96,6 +98,7 @@ void Registration::Run(Client& client, std::span<Item> items) {
 
 void Registration::Attempt(std::span<Miss* const> misses) {
   leaders_.clear();
+  resolved_.clear();
   bytes_left_.reset();
   bytes_allocated_ = 0;
   std::vector<Claim> claims;
@@ -158,7 +161,7 @@ Status Registration::LocatePointer(Miss& miss) {
   if (!miss.second_path && !request.has(RDMAREG_FORCE_STAGING)) {
     std::shared_ptr<Buffer> known = client_.buffers_.Find(item.address);
     if (known != nullptr && known->Contains(item.address, item.length)) {
-      if (known->lookup == Buffer::Lookup::kTrusted ||
+      if (known->lookup == Buffer::Lookup::kTrusted || resolved_.contains(known) ||
           known->StillMapped(item.address, item.length)) {
         miss.buffer = std::move(known);
       } else {
@@ -174,7 +177,10 @@ Status Registration::LocatePointer(Miss& miss) {
   if (miss.buffer == nullptr) {
     RDMAREG_ASSIGN(miss.buffer, ResolvePointer(client_, item.address, item.length, request,
                                                miss.first_refusal, tried));
-    if (miss.buffer->lookup != Buffer::Lookup::kNever) client_.buffers_.Insert(miss.buffer);
+    if (miss.buffer->lookup != Buffer::Lookup::kNever) {
+      client_.buffers_.Insert(miss.buffer);
+      resolved_.insert(miss.buffer);
+    }
   }
 
   const Buffer& buffer = *miss.buffer;

@@ -7,6 +7,7 @@
 #include <optional>
 #include <span>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "client/cache/claim.h"
@@ -70,6 +71,8 @@ class Registration {
   Client& client_;
   const std::shared_ptr<Connection> connection_;
   std::unordered_map<const Buffer*, std::vector<const Miss*>> leaders_;
+  // What the driver described during this attempt, and so need not confirm for each item.
+  std::unordered_set<std::shared_ptr<Buffer>> resolved_;
   uint64_t bytes_allocated_ = 0;
   std::optional<uint64_t> bytes_left_;
 };

@@ -86,6 +86,8 @@ class Batch {
     const Result<Client*> client = Unwrap(handle);
     std::vector<Item> items;
     std::vector<size_t> positions;
+    items.reserve(results_.size());
+    positions.reserve(results_.size());
     for (size_t i = 0; i < results_.size(); ++i) {
       Result<Item> item = client.ok() ? Read(at(i)) : client.status();
       if (item.ok()) {

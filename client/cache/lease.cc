@@ -31,9 +31,9 @@ Status Lease::Inspect(Reference* reference, std::shared_ptr<const Keys>* keys) c
   }
 }
 
-Result<Lease::Reference> Lease::Resolve() const {
+Result<Lease::Reference> Lease::Resolve(std::shared_ptr<const Keys>* keys) const {
   Reference reference{};
-  RDMAREG_TRY(Inspect(&reference, nullptr));
+  RDMAREG_TRY(Inspect(&reference, keys));
   return reference;
 }
 

@@ -30,7 +30,7 @@ class Lease {
   // Each of these fails as stale or revoked unless the keys are live. They make no system call,
   // unless the daemon has revoked something and must be asked what.
   Status Check() const { return Inspect(nullptr, nullptr); }
-  Result<Reference> Resolve() const;
+  Result<Reference> Resolve(std::shared_ptr<const Keys>* keys = nullptr) const;
   Result<std::vector<rdmareg_segment>> Segments(const char* device) const;
 
   // The whole grant's keys, live or not.

@@ -74,13 +74,12 @@ class Compiler {
   proto::Request& head() { return program_.entries[head_]; }
 
   Status Use(Lease& lease) {
-    RDMAREG_ASSIGN(reference_, lease.Resolve());
+    RDMAREG_ASSIGN(reference_, lease.Resolve(&keys_));
     if (reference_.connection != endpoint_.connection) {
       return Fail(Reason::kMismatch,
                   "the lease belongs to another client than the endpoint; register the memory with "
                   "the endpoint's");
     }
-    keys_ = lease.keys();
     RDMAREG_ASSIGN(const Placement* const placement, PlacementOn(*keys_, endpoint_.device));
     if (proto::WritesLocally(plan_.opcode) && (keys_->access & kLocalWrite) == 0) {
       return Fail(Reason::kDenied,

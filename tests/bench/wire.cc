@@ -51,8 +51,10 @@ UniqueFd NewDmaBuf(size_t size) {
 
 }  // namespace
 
-// Ours starts from pointers, which the stand-in CUDA library exports as udmabufs.
+// Ours starts from pointers, which the stand-in CUDA library exports as udmabufs. Neither side is
+// timed while the kernel makes those.
 void Model() {
+  setenv("STANDIN_REEXPORT", "1", 1);
   constexpr size_t kAllocations = 30;
   constexpr size_t kTensorBytes = 20 << 10;
   constexpr size_t kAllocationBytes = 100 * kTensorBytes;
@@ -112,35 +114,27 @@ void WriteBandwidth() {
 }
 
 // As ib_write_lat does it: each side writes when it sees the other's write land, and the figure is
-// half of the median round trip.
+// half of the median round trip. One thread plays both sides, so that with the daemon's there are
+// two busy threads, as many as the peer has.
 void WriteLatency() {
   constexpr int kTrips = 500;
   Side near(PageSize());
   Side far(PageSize());
   near.Connect(far);
-  const auto send = [](Side& side, uint64_t turn) {
-    std::memcpy(side.memory + 64, &turn, sizeof turn);
-    side.Write(64, sizeof turn, 0);
-    side.Collect(1);
-  };
-  const auto await = [](Side& side, uint64_t turn) {
-    while (*reinterpret_cast<std::atomic<uint64_t>*>(side.memory) != turn)
-      std::this_thread::yield();
+  uint64_t turn = 0;
+  const auto pass = [&turn](Side& from, Side& to) {
+    std::memcpy(from.memory + 64, &++turn, sizeof turn);
+    from.Write(64, sizeof turn, 0);
+    if (turn > 1) to.Collect(1);  // Of the write before this one.
+    while (*reinterpret_cast<std::atomic<uint64_t>*>(to.memory) != turn) std::this_thread::yield();
   };
 
-  uint64_t last = 0;
   const auto ours = [&] {
-    const std::jthread echo([&, first = last + 1] {
-      for (uint64_t turn = first; turn < first + kTrips; ++turn) {
-        await(far, turn);
-        send(far, turn);
-      }
-    });
     std::vector<double> times(kTrips);
     for (double& time : times) {
       time = 1e6 / 2 * Seconds([&] {
-               send(near, ++last);
-               await(near, last);
+               pass(near, far);
+               pass(far, near);
              });
     }
     return Quantile(times, 0.5);

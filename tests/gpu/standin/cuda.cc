@@ -170,8 +170,16 @@ Code cuMemGetHandleForAddressRange(void* out, Address start, size_t size, int ty
           {found.pages.get(), found.offset + at - found.base, std::min(end, start + size) - at});
     }
     int* const fd = static_cast<int*>(out);
-    const Code code = Machine::NewDmabuf(runs, fd);
-    return code != kSuccess ? code : m.ChargeWindow(*fd, size);
+    UniqueFd& first = runs[0].pages->dmabuf;
+    const bool repeats = Setting("STANDIN_REEXPORT", 0) != 0;
+    if (repeats && first) {
+      *fd = fcntl(first.get(), F_DUPFD_CLOEXEC, 0);
+    } else if (const Code code = Machine::NewDmabuf(runs, fd); code != kSuccess) {
+      return code;
+    } else if (repeats) {
+      first.Reset(fcntl(*fd, F_DUPFD_CLOEXEC, 0));
+    }
+    return m.ChargeWindow(*fd, size);
   });
 }
 

@@ -155,12 +155,14 @@ Code Machine::NewDmabuf(const std::vector<Run>& runs, int* fd) {
 
 Code Machine::ChargeWindow(int fd, uint64_t size) {
   window_.erase(fd);
-  std::erase_if(window_, [](const auto& held) { return Inode(held.first) != held.second.inode; });
-  uint64_t used = size;
-  for (const auto& [other, charge] : window_) used += charge.size;
-  if (used > static_cast<uint64_t>(Setting("STANDIN_BAR1", INT64_MAX))) {
-    close(fd);
-    return kOutOfMemory;
+  if (const int64_t limit = Setting("STANDIN_BAR1", -1); limit >= 0) {
+    std::erase_if(window_, [](const auto& held) { return Inode(held.first) != held.second.inode; });
+    uint64_t used = size;
+    for (const auto& [other, charge] : window_) used += charge.size;
+    if (used > static_cast<uint64_t>(limit)) {
+      close(fd);
+      return kOutOfMemory;
+    }
   }
   window_[fd] = {Inode(fd), size};
   ++counts["exports"];

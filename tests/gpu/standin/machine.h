@@ -6,8 +6,8 @@
 // them, and the sealed memfd itself elsewhere.
 //
 // Settings, from the environment: STANDIN_GPUS (2), STANDIN_VERSION, STANDIN_DMABUF (1),
-// STANDIN_BAR1 (bytes that open exports may cover) and STANDIN_LINK (none, pcie, nvlink,
-// nvswitch or xgmi).
+// STANDIN_BAR1 (bytes that open exports may cover), STANDIN_LINK (none, pcie, nvlink, nvswitch or
+// xgmi) and STANDIN_REEXPORT (1: CUDA's later exports of an allocation are copies of its first).
 #ifndef RDMAREG_TESTS_GPU_STANDIN_MACHINE_H_
 #define RDMAREG_TESTS_GPU_STANDIN_MACHINE_H_
 
