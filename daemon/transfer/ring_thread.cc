@@ -19,7 +19,7 @@ namespace {
 // A task sleeps after this many turns without work, or sooner if the whole thread has none.
 constexpr uint32_t kPatience = Spinner::kSteps;
 // While some tasks are busy, the others' descriptors are looked at after this much work.
-constexpr uint32_t kWorkBetweenLooks = 128;
+constexpr uint32_t kWorkBetweenLooks = 512;
 
 absl::Status CannotServe(int error) {
   return SystemError(Reason::kExhausted, error, "cannot serve the endpoint's rings");
