@@ -48,7 +48,11 @@ constexpr uint32_t kWrite = RDMAREG_ACCESS_REMOTE_WRITE;
 
 int ExitCodeOfChild(const std::function<int()>& body) {
   const pid_t child = fork();
-  if (child == 0) syscall(SYS_exit, body());
+#ifdef SANITIZED
+  if (child == 0) _exit(body());  // TSan has started a thread of its own.
+#else
+  if (child == 0) syscall(SYS_exit, body());  // Strict seccomp allows no other way out.
+#endif
   int status = 0;
   waitpid(child, &status, 0);
   return WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status);

@@ -122,6 +122,10 @@ def test_a_lone_init_containers_tenant_goes_once_its_slot_is_offered(daemon, plu
     assert not leaving.directory.exists()
     assert staying.directory.exists() and len(tenants(daemon)) == 2
 
+    kubelet.delete(staying)
+    kubelet.run("blue", "next")
+    assert not staying.directory.exists()
+
 
 def test_a_pod_that_has_gone_leaves_nothing(daemon, plugin, kubelet, enter, spawn):
     leaving, staying = kubelet.run("red", "leaving"), kubelet.run("red", "staying")
