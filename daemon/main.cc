@@ -58,8 +58,6 @@ int CheckConfig(const std::string& path) {
 int Serve(const DaemonOptions& options) {
   // Debian builds Abseil with its deadlock detector on, which takes a global lock for every lock.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
-  // Both gRPC servers count on sharing one epoll set, whatever the environment asks for.
-  setenv("GRPC_POLL_STRATEGY", "epoll1", 1);
   StartBackgroundLog();
   const absl::Status result = RunDaemon(options);
   if (!result.ok()) Log(Severity::kError, "%s", result.message());

@@ -16,6 +16,7 @@
 #include "daemon/service/device_events.h"
 #include "daemon/service/endpoints_service.h"
 #include "daemon/service/entrances.h"
+#include "daemon/service/grpc_support.h"
 #include "daemon/service/host.h"
 #include "daemon/service/names/restore.h"
 #include "daemon/service/names/service.h"
@@ -75,6 +76,7 @@ class Daemon {
   absl::Status Start() {
     Inherited inherited = Inherited::Take();
     RaiseLimits();
+    SetUpGrpc();
     ASSIGN_OR_RETURN(signals_, TakeSignals());
     ASSIGN_OR_RETURN(const Config config, options_.config.Load());  // Defaults follow the limits.
     SetLogLevel(config.log_level);

@@ -9,6 +9,9 @@
 
 namespace rdmareg {
 
+// Call it before either server starts.
+void SetUpGrpc();
+
 // Every tag on a server's completion queue is one of these.
 class GrpcTag {
  public:

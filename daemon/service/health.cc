@@ -1,5 +1,7 @@
 #include "daemon/service/health.h"
 
+#include <grpcpp/impl/codegen/proto_utils.h>
+
 #include <utility>
 
 #include "absl/time/clock.h"
@@ -17,15 +19,32 @@ Response StateOf(const Request& request) {
   return response;
 }
 
-grpc::Status CheckKnown(const Request& request) {
-  if (request.service().empty()) return grpc::Status::OK;
+grpc::Status CheckKnown(const Response& state) {
+  if (state.status() == Response::SERVING) return grpc::Status::OK;
   return {grpc::StatusCode::NOT_FOUND, "ask about the whole server, with an empty name"};
+}
+
+// Consumes a tenant's request. A long one is not parsed, which would hold up the shared thread.
+Response StateOf(grpc::ByteBuffer& bytes) {
+  constexpr size_t kMaxRequestBytes = 256;
+  Request request;
+  if (bytes.Length() > kMaxRequestBytes ||
+      !grpc::SerializationTraits<Request>::Deserialize(&bytes, &request).ok()) {
+    request.set_service("?");
+  }
+  bytes.Clear();
+  return StateOf(request);
+}
+
+grpc::ByteBuffer BytesOf(const Response& response) {
+  const grpc::Slice slice(response.SerializeAsString());
+  return {&slice, 1};
 }
 
 class SyncHealth final : public grpc::health::v1::Health::Service {
   grpc::Status Check(grpc::ServerContext*, const Request* request, Response* response) override {
     *response = StateOf(*request);
-    return CheckKnown(*request);
+    return CheckKnown(*response);
   }
 
   grpc::Status Watch(grpc::ServerContext* context, const Request* request,
@@ -50,9 +69,13 @@ class AsyncHealth::Check final : public GrpcTag {
   }
 
   void OnEvent(bool ok) override {
-    const auto answer = [this] { writer_.Finish(StateOf(request_), CheckKnown(request_), this); };
-    if (ok && !std::exchange(arrived_, true) && health_.UnlessStopped(answer))
+    const auto answer = [this] {
+      const Response state = StateOf(request_);
+      writer_.Finish(BytesOf(state), CheckKnown(state), this);
+    };
+    if (ok && !std::exchange(arrived_, true) && health_.UnlessStopped(answer)) {
       return Await(health_);
+    }
     delete this;
   }
 
@@ -61,8 +84,8 @@ class AsyncHealth::Check final : public GrpcTag {
 
   AsyncHealth& health_;
   grpc::ServerContext context_;
-  Request request_;
-  grpc::ServerAsyncResponseWriter<Response> writer_{&context_};
+  grpc::ByteBuffer request_;
+  grpc::ServerAsyncResponseWriter<grpc::ByteBuffer> writer_{&context_};
   bool arrived_ = false;
 };
 
@@ -80,7 +103,7 @@ class AsyncHealth::Watch final : public GrpcTag {
 
   void OnEvent(bool ok) override {
     if (ok && !std::exchange(arrived_, true)) {
-      const auto answer = [this] { writer_.Write(StateOf(request_), this); };
+      const auto answer = [this] { writer_.Write(BytesOf(StateOf(request_)), this); };
       events_left_ = health_.UnlessStopped(answer) ? 2 : 1;
       return Await(health_);
     }
@@ -92,8 +115,8 @@ class AsyncHealth::Watch final : public GrpcTag {
 
   AsyncHealth& health_;
   grpc::ServerContext context_;
-  Request request_;
-  grpc::ServerAsyncWriter<Response> writer_{&context_};
+  grpc::ByteBuffer request_;
+  grpc::ServerAsyncWriter<grpc::ByteBuffer> writer_{&context_};
   bool arrived_ = false;
   int events_left_ = 1;
 };

@@ -26,7 +26,8 @@ class AsyncHealth {
   // gRPC aborts if anything is started on a queue that has been shut down.
   bool UnlessStopped(const std::function<void()>& start) ABSL_LOCKS_EXCLUDED(mu_);
 
-  grpc::health::v1::Health::AsyncService service_;
+  using Health = grpc::health::v1::Health;
+  Health::WithRawMethod_Check<Health::WithRawMethod_Watch<Health::Service>> service_;
   grpc::ServerCompletionQueue* queue_ = nullptr;
   absl::Mutex mu_;
   bool stopped_ ABSL_GUARDED_BY(mu_) = false;

@@ -176,6 +176,17 @@ def test_health_can_be_watched_and_knows_only_the_whole_server(daemon, socket_na
         assert all(each.code() != grpc.StatusCode.OK for each in watches)
 
 
+def test_a_health_request_costs_neither_memory_nor_a_line_of_log(daemon):
+    unknown_fields, not_utf8, service_unknown = b"\x12\x00" * 500_000, b"\x0a\x01\xff", b"\x08\x03"
+    with grpc.insecure_channel(f"unix:{daemon.client_dir}/rpc.sock") as channel:
+        watch = channel.unary_stream("/grpc.health.v1.Health/Watch")
+        log = daemon.log()
+        # Parsed, the first would ask about the whole server, and take 32 MiB while it is watched.
+        assert next(watch(unknown_fields, DEADLINE)) == service_unknown
+        assert next(watch(not_utf8, DEADLINE)) == service_unknown
+        assert daemon.log() == log
+
+
 def test_the_handshake_settles_on_a_common_version(daemon):
     with w.dial(daemon.client_dir) as frames:
         frames.send(w.hello(1, 9, features=1 << 40) + b"fields of a later version")
