@@ -28,7 +28,9 @@ class LeaseHolder {
 
   // The lease takes no new operations, and its keys are about to die. Must not block.
   virtual void NoteRevoked(const Lease& lease, const std::string& why) = 0;
-  // Returns when the NIC has let go of every operation on the holder's revoked leases.
+  // Returns when the NIC has let go of every operation on the holder's revoked leases. It waits
+  // only briefly for an endpoint that is stuck in the driver, whose operations then fail on dead
+  // keys.
   virtual void EndRevokedOperations() = 0;
 };
 

@@ -217,8 +217,10 @@ void Endpoint::EndRevokedOperations(absl::Time deadline) {
     control_.Unlock();
     return;
   }
+  if (revocation_waits_.exchange(true)) return;
   tenant_->workers().Post([self = shared_from_this()] {
     const absl::MutexLock control(&self->control_);
+    self->revocation_waits_ = false;
     self->EndRevokedLocked();
   });
 }

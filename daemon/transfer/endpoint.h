@@ -1,6 +1,7 @@
 #ifndef RDMAREG_DAEMON_TRANSFER_ENDPOINT_H_
 #define RDMAREG_DAEMON_TRANSFER_ENDPOINT_H_
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -108,6 +109,7 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   const EndpointId id_;
   const std::shared_ptr<Tenant> tenant_;
   const std::shared_ptr<Device> device_;
+  std::atomic<bool> revocation_waits_ = false;  // A worker is waiting for `control_` on its behalf.
 
   // Held across driver calls, so only callers of this endpoint's blocking methods take it.
   absl::Mutex control_;

@@ -207,7 +207,7 @@ absl::StatusOr<Route> CurrentRoute(const EndpointSettings& settings, bool may_ch
     if (port.number == query.port && entry != port.gids.end()) query.gid_index = entry->index;
   }
   ASSIGN_OR_RETURN(Route route, ChoosePort(old.device->name(), ports, query));
-  if (!may_change && (route.gid.gid != old.gid.gid || route.port.lid != old.port.lid)) {
+  if (!may_change && (!is_ours(route.gid) || route.port.lid != old.port.lid)) {
     return Error(Reason::kStale,
                  "%s no longer has the address %s; reset the endpoint and give the peer its new "
                  "address",

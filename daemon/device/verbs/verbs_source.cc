@@ -25,6 +25,7 @@ bool VerbsSource::Wants(const std::string& name) const {
 }
 
 DeviceSource::Found VerbsSource::Scan() {
+  if (std::exchange(changed_, false)) AwaitUdev();
   int count = 0;
   const Verbs<ibv_device*> list(ibv_get_device_list(&count));
   const int list_error = list ? 0 : errno;
@@ -91,14 +92,16 @@ bool VerbsSource::Changed() {
       if (absl::c_any_of(device->ports(), uses_it)) device->DoubtPorts();
     }
   }
-  if (!watch_.DevicesChanged()) return false;
-  AwaitUdev();
-  return true;
+  changed_ = watch_.DevicesChanged();
+  return changed_;
 }
 
 // udev may rename a new NIC, and libibverbs keeps for good the name that it first saw.
 void VerbsSource::AwaitUdev() const {
-  if (access(udev_.c_str(), F_OK) != 0) return;
+  const auto is_open = [&](const std::string& name) {
+    return absl::c_any_of(open_, [&](const auto& device) { return device->name() == name; });
+  };
+  if (absl::c_all_of(ListDirectory(sysfs_), is_open) || access(udev_.c_str(), F_OK) != 0) return;
   const absl::Time deadline = absl::Now() + absl::Seconds(3);
   do {
     absl::SleepFor(absl::Milliseconds(100));  // It has the event no sooner than we do.

@@ -31,6 +31,7 @@ class VerbsSource final : public DeviceSource {
   const std::string sysfs_;
   const std::string udev_;
   HostWatch watch_;
+  bool changed_ = false;  // Since the last scan.
   std::vector<std::shared_ptr<VerbsDevice>> open_;
 };
 

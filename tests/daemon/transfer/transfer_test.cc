@@ -107,6 +107,9 @@ TEST(Settings, AVlanWithTheSameGidIsNotTakenForOurs) {
       std::make_shared<PaperDevice>(RocePorts({on(1, "eth0"), on(3, "eth0.5"), on(5, "eth0.6")}));
   const EndpointSettings settings = ChooseSettings({.gid_index = 3}, {}, {device}).value();
   EXPECT_EQ(CurrentRoute(settings, /*may_change=*/false)->gid.index, 3);
+
+  device->UpdatePorts(RocePorts({on(1, "eth0"), on(3, "eth0.6")}));
+  EXPECT_EQ(ReasonOf(CurrentRoute(settings, /*may_change=*/false).status()), Reason::kStale);
 }
 
 std::vector<Port> InfiniBandPort(uint16_t lid, std::vector<uint16_t> pkeys) {
