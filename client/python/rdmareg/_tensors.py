@@ -133,7 +133,7 @@ class Block:
         if self._torch_bytes is None:
             if isinstance(self._memory, Memory):
                 # Naming the device keeps a default one, such as "meta", from causing a copy.
-                device = torch.device("cuda", _gpu_of(self._memory.pointer))
+                device = torch.device("cuda", gpu_at(self._memory.pointer))
                 self._torch_bytes = torch.as_tensor(self._memory, device=device)
             else:
                 self._torch_bytes = torch.frombuffer(self._memory, dtype=torch.uint8)
