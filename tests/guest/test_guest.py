@@ -19,6 +19,7 @@ def test_bytes_cross_between_the_two_nics(peer, rxe1):
 
 
 @pytest.mark.host
+@pytest.mark.uninstrumented  # QEMU would get the sanitizer too.
 def test_a_command_runs_in_the_guest_as_it_would_here():
     shared, unshared = public_folder(), public_folder()
     arguments = ["two  words", "it's", '"$HOME"', "", "a\nb", "--stock"]

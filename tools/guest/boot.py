@@ -21,9 +21,10 @@ BOOT_ATTEMPTS = 3
 STREAMS = ("stdin", "stdout", "stderr")
 PASSED_VARIABLES = ("PATH", "HOME", "LANG", "LC_*", "TERM", "CI", "LD_LIBRARY_PATH", "PYTHON*",
                     "PYTEST_ADDOPTS", "RDMAREG_*", "*SAN_OPTIONS", "XDG_CACHE_HOME")
-# An emulated guest on a busy host can be slow without being broken.
+# An emulated guest on a busy host can be slow without being broken. Unless it trusts its TSC, each
+# look at the clock is a system call and a trip to an emulated timer.
 KERNEL_OPTIONS = ("console=ttyS0", "quiet", "panic=-1", "oops=panic", "mitigations=off",
-                  "no_timer_check", "systemd.default_timeout_start_sec=15min")
+                  "no_timer_check", "tsc=reliable", "systemd.default_timeout_start_sec=15min")
 KVM = ["-accel", "kvm", "-cpu", "host"]
 TCG = ["-accel", "tcg,thread=multi", "-cpu", "max"]
 
