@@ -1,4 +1,5 @@
 // The client's cache against UCX's, on the same addresses in the same order.
+#include <sched.h>
 #include <sys/mman.h>
 
 #include <random>
@@ -36,6 +37,20 @@ ucs_rcache_t* NewUcxCache() {
   return cache;
 }
 
+// Keeps this thread on the last but `rank` of its processors. Otherwise the two sides' rounds take
+// turns between processors, whose speeds can differ by half in a virtual machine.
+void Settle(size_t rank) {
+  cpu_set_t cpus;
+  Require(sched_getaffinity(0, sizeof cpus, &cpus) == 0, "cannot list the processors");
+  for (int cpu = CPU_SETSIZE - 1; cpu >= 0; --cpu) {
+    if (!CPU_ISSET(cpu, &cpus) || rank-- > 0) continue;
+    CPU_ZERO(&cpus);
+    CPU_SET(cpu, &cpus);
+    Require(sched_setaffinity(0, sizeof cpus, &cpus) == 0, "cannot choose a processor");
+    return;
+  }
+}
+
 // Nanoseconds for one call, as each thread sees it.
 template <typename Use>
 double Time(const std::vector<std::vector<void*>>& orders, Use use) {
@@ -43,7 +58,8 @@ double Time(const std::vector<std::vector<void*>>& orders, Use use) {
            std::vector<std::jthread> threads;
            threads.reserve(orders.size());
            for (const std::vector<void*>& order : orders) {
-             threads.emplace_back([&] {
+             threads.emplace_back([&, rank = threads.size()] {
+               Settle(rank);
                for (void* const page : order) use(page);
              });
            }
