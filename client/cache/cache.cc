@@ -25,9 +25,7 @@ Lease* Cache::Add(std::shared_ptr<Grant> grant, uint64_t offset, uint64_t length
   slots_[grant->slot] = grant;
   if (grant->findable) findable_[grant->buffer.get()].insert(grant.get());
   Install(*grant, grant->keys);
-  Lease* const lease = Hold(shard, grant.get(), grant->slot, offset, length);
-  shard.holds[grant->slot] |= Shard::kHome;
-  return lease;
+  return Hold(shard, grant.get(), grant->slot, offset, length, Shard::kHome);
 }
 
 Lease* Cache::Share(const Lease& lease, uint64_t offset, uint64_t length) {

@@ -43,11 +43,11 @@ class Cache {
     if (!Current()) return {};
     const Listing* const found = index_.Find(query);
     if (found == nullptr) return {};
-    Lease* const lease =
-        Hold(shard, found->grant, found->slot, query.start - found->start, query.length);
-    shard.holds[found->slot] |= Shard::kUsed;
+    const Listing listing = *found;  // Or each store below would have it read again.
     ++shard.hits;
-    return {lease, found->checked, (query.flags & RDMAREG_KEEP) != 0 && !found->kept};
+    return {Hold(shard, listing.grant, listing.slot, query.start - listing.start, query.length,
+                 Shard::kUsed),
+            listing.checked, (query.flags & RDMAREG_KEEP) != 0 && !listing.kept};
   }
 
   // Frees `lease` if that is sure to leave its grant in place.
@@ -102,14 +102,15 @@ class Cache {
            connection_->generation() == generation_;
   }
   [[gnu::always_inline]] Lease* Hold(Shard& shard, Grant* grant, uint32_t slot, uint64_t offset,
-                                     uint64_t length) {
+                                     uint64_t length, uint32_t marks = 0) {
     if (shard.free_leases == nullptr || slot >= shard.holds.size()) Grow(shard, slot);
+    uint32_t& holds = shard.holds[slot];
     Lease* const lease = std::exchange(shard.free_leases, shard.free_leases->next_free_);
     lease->grant_ = grant;
     lease->slot_ = slot;
     lease->offset_ = offset;
     lease->length_ = length;
-    ++shard.holds[slot];
+    holds = (holds + 1) | marks;
     return lease;
   }
   [[gnu::cold]] void Grow(Shard& shard, uint32_t slot);

@@ -29,8 +29,11 @@ void Index::ForEachListing(Grant& grant, Visit visit) {
 }
 
 void Index::Insert(Grant& grant) {
-  // Each probe past the first is a mispredicted branch, so the table stays under two-fifths full.
-  if (5 * (count_ + 3) > 2 * mask_) Resize(2 * (mask_ + 1));
+  // Each probe past the first is a mispredicted branch, so the table stays under two-fifths full,
+  // and under a tenth while that costs little memory.
+  constexpr size_t kSmallBytes = 512 << 10;
+  const size_t tenths = memory_.size() < kSmallBytes ? 1 : 4;
+  if (10 * (count_ + 3) > tenths * mask_) Resize(2 * (mask_ + 1));
   ForEachListing(grant, [&](const Listing& listing) { Put(listing); });
   const int grid = GridOf(grant.length);
   if (grant.whole && grants_in_grid_[grid]++ == 0) grids_ |= uint64_t{1} << grid;
