@@ -152,8 +152,14 @@ def test_a_full_window_drops_kept_leases_and_is_then_named(gpu, daemon):
     assert lease.valid
 
 
-def test_a_nic_that_cannot_map_the_gpu_blames_the_window(gpu, start_daemon, tmp_path):
-    client = gpu.start(start_daemon(devices=[f"soft:faults={tmp_path}"]))
+@pytest.fixture
+def faulty_daemon(start_daemon, tmp_path):
+    """Started here, since nobody would stop one that the test's own process started."""
+    return start_daemon(devices=[f"soft:faults={tmp_path}"])
+
+
+def test_a_nic_that_cannot_map_the_gpu_blames_the_window(gpu, faulty_daemon, tmp_path):
+    client = gpu.start(faulty_daemon)
     client.register(gpu.malloc(MIB), "r", keep=True).release()
     (tmp_path / "fail_register").write_text("errno=12")
     with refused("exhausted", "BAR1"):

@@ -314,6 +314,7 @@ def test_death_at_any_point_of_a_call_leaves_nothing(daemon, red_dir, buffer):
     chance = random.Random(1)
     for _ in range(60):
         with contextlib.closing(w.WireClient(red_dir)) as doomed:
+            doomed.usage()  # grpcio leaves a socket open if it is closed while it connects.
             sent = doomed.send(buffer)
             call = doomed.start("Register", ranges=[
                 pb.Range(descriptor_id=sent, offset=i, length=1) for i in range(1000)])
