@@ -119,9 +119,8 @@ absl::StatusOr<Route> ChoosePort(const std::string& name, std::span<const Port> 
     return Route{nullptr, *best_port, *best, PkeyIndex(*best_port, query).value_or(0)};
   }
   if (down != nullptr) {
-    return Error(Reason::kUnavailable, "port %d of %s is down; check its cable and %s",
-                 down->number, name,
-                 down->link_layer == LinkLayer::kEthernet ? "interface" : "subnet manager");
+    return Error(Reason::kDevice, "port %d of %s is down; check its cable and %s", down->number,
+                 name, down->link_layer == LinkLayer::kEthernet ? "interface" : "subnet manager");
   }
   return Error(Reason::kNotFound, "%s has no GID%s; `rdmaregctl devices` lists its addresses", name,
                Describe(query));

@@ -36,7 +36,7 @@ struct Route {
 
 // Scans every entry of every active port. RoCEv2 comes before RoCEv1, routable before link-local,
 // IPv4 before IPv6, and then the lowest port and index. Fails with kNotFound if nothing matches,
-// and with kUnavailable if all that matches is down. `name` is that of the ports' device.
+// and with kDevice if all that matches is down. `name` is that of the ports' device.
 absl::StatusOr<Route> ChoosePort(const std::string& name, std::span<const Port> ports,
                                  const RouteQuery& query);
 

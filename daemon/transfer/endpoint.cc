@@ -123,7 +123,7 @@ absl::StatusOr<std::vector<UniqueFd>> Endpoint::Attach(EndpointUser user) {
   RETURN_IF_ERROR(CheckOpen());
   const EndpointInfo info = Describe();
   if (info.client != 0) {
-    return Error(Reason::kBusy, "another client has endpoint %d; wait for it to let go", id_);
+    return Error(Reason::kBusy, "endpoint %d is in use; close it, or wait for its client to", id_);
   }
 
   std::vector<UniqueFd> fds;

@@ -133,7 +133,7 @@ def test_a_link_flap_gives_events_and_an_error_and_then_endpoints_connect_again(
         ip("link set rdma1 down")
         try:
             await_event("port_down")
-            with fails("unavailable", "down"):
+            with fails("device", "down"):
                 client.endpoint(rxe1)
             # As a network manager does. The kernel by itself keeps an IPv4 address and its GID.
             ip("address flush dev rdma1")

@@ -253,6 +253,8 @@ def test_bad_arguments_are_refused(client):
         client.create("weights", 0)
     with refused("invalid", "ttl"):
         client.create("weights", 1, ttl=-1)
+    with refused("invalid", "number of seconds"):
+        client.create("weights", 1, ttl="10m")
     with refused("not_found", "nic9"):
         client.create("weights", 1, devices="nic9")
     put(client, "weights", b"x")

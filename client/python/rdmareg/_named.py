@@ -166,8 +166,8 @@ def _uuid(gpu: Gpu) -> bytes | None:
 
 
 def _seconds(value: float, what: str) -> float:
-    if not value >= 0:
-        raise Error("invalid", f"{what} is {value}; it must be a number of seconds")
+    if isinstance(value, str) or not value >= 0:
+        raise Error("invalid", f"{what} is {value!r}; it must be a number of seconds")
     return value
 
 

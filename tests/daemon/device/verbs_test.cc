@@ -193,7 +193,7 @@ TEST_F(Verbs, AQueryNarrowsTheChoice) {
   EXPECT_EQ(Index({.device = "10.2.0.1"}), 4);
   EXPECT_EQ(Index({.device = "lo"}), 3);
   EXPECT_EQ(Index({.subnets = {Net("10.2.0.0/15"), Net("10.0.0.0/8")}}), 4);
-  EXPECT_TRUE(Fails(Choose({.device = "a"}), Reason::kUnavailable, "port 1 of a is down"));
+  EXPECT_TRUE(Fails(Choose({.device = "a"}), Reason::kDevice, "port 1 of a is down"));
   EXPECT_TRUE(Fails(Choose({.device = "eth9"}), Reason::kNotFound, "there are: a, b"));
   EXPECT_TRUE(Fails(Choose({.device = "b", .port = 2}), Reason::kNotFound, "on port 2"));
   EXPECT_TRUE(Fails(Choose({.device = "b", .subnets = {Net("11.0.0.0/8")}}), Reason::kNotFound,
@@ -209,7 +209,7 @@ TEST_F(Verbs, AfterAFlapNewEndpointsUseTheGidsNewIndex) {
   fake.Raise("nic", {{.port_num = 2}, IBV_EVENT_PORT_ERR});
   EXPECT_EQ(set().Await(Kind::kPortDown).port, 2);
   EXPECT_EQ(device()->health(), Health::kDown);
-  EXPECT_TRUE(Fails(Choose(), Reason::kUnavailable, "down"));
+  EXPECT_TRUE(Fails(Choose(), Reason::kDevice, "down"));
 
   fake.Edit("nic", [](FakeNic& nic) { nic.ports[1] = {.gids = {{5, {"10.0.0.1"}}}}; });
   fake.Raise("nic", {{.port_num = 2}, IBV_EVENT_PORT_ACTIVE});
