@@ -29,7 +29,7 @@ daemon:
   config: ""
   # The NICs to open. Empty means all of them.
   devices: []
-  # Where to serve Prometheus metrics on the node's network, such as "[::]:9747".
+  # Where to serve Prometheus metrics on the node's network, such as "0.0.0.0:9747".
   metrics: ""
   resources:
     requests: {cpu: 100m, memory: 128Mi}
