@@ -71,6 +71,9 @@ std::vector<DeviceEvent> VerbsDevice::TakeEvents() {
   }
   if (ports_in_doubt_) {
     const auto call = Watch();
+    // We can hear of a new MTU before rxe does. It then gives the old one, but not until the
+    // interface has finished changing, so a second answer is right.
+    QueryPorts(context_.get()).IgnoreError();
     // A failure leaves them in doubt. If the device is going away, an event will say so.
     if (auto now = QueryPorts(context_.get()); now.ok()) {
       ports_in_doubt_ = false;
