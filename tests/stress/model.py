@@ -9,7 +9,7 @@ SEGMENT = {"soft0": 2 * PAGE, "soft1": 1 << 40}  # The most that each device tak
 
 
 class Refusal(Exception):
-    """The request should fail with this reason."""
+    """The request should fail with one of these reasons."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,8 +64,7 @@ class Model:
 
     def plan(self, tenant, devices, want):
         """For each device: the ids of the regions that may serve, or else the Region to make."""
-        if tenant in self.drained or self.drained & set(devices):
-            raise Refusal("draining")
+        reasons = {"draining"} if self.drained & {tenant, *devices} else set()
         plan, made = {}, []
         for device in devices:
             plan[device] = {number for number, region in self.regions.items()
@@ -77,7 +76,9 @@ class Model:
             plan[device] = made[-1]
             if any(used > max(self.limits[name], before[name])
                    for name, used in self.use(tenant, made).items()):
-                raise Refusal("quota")
+                reasons.add("quota")
+        if reasons:
+            raise Refusal(*reasons)
         return plan
 
     def grant(self, holder, plan, granted):

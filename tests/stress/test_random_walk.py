@@ -106,7 +106,7 @@ class Walk:
         try:
             plan = self.model.plan(actor.tenant, devices, want)
         except Refusal as refusal:
-            self.expect(str(refusal), call)
+            self.expect(set(refusal.args), call)
             return None, None
         made = plan.get("soft0")
         if isinstance(made, Region) and self.chance.random() < 0.3:
