@@ -131,7 +131,7 @@ class Node:
             else volume for volume in spec["volumes"]]
         self._create("kube-system", "rdmareg", spec)
 
-    def run(self, namespace, name, resource):
+    def run(self, namespace, name, resource, init=False):
         """Starts a pod with no privilege that requests the resource, and returns its Workload."""
         folder = public_folder()
         (folder / "main.py").write_text(
@@ -153,9 +153,10 @@ class Node:
         }
         with socket.create_server(str(folder / "socket"), family=socket.AF_UNIX) as listener:
             (folder / "socket").chmod(0o666)
+            first = {**container, "name": "init", "command": [
+                sys.executable, "-c", "import rdmareg; rdmareg.connect().allocate(1)"]}
             self._create(namespace, name, {
-                "initContainers": [{**container, "name": "init", "command": [
-                    sys.executable, "-c", "import rdmareg; rdmareg.connect().allocate(1)"]}],
+                "initContainers": [first] if init else [],
                 "containers": [
                     {**container, "name": "main", "command": [sys.executable, "/test/main.py"]}],
                 "volumes": [{"name": each, "hostPath": {"path": str(path)}}
@@ -170,11 +171,11 @@ class Node:
 
     def capacity(self):
         """How many healthy slots on rxe0 the kubelet knows of."""
-        with grpc.insecure_channel("unix:/var/lib/kubelet/pod-resources/kubelet.sock") as channel:
-            ask = channel.unary_unary("/v1.PodResourcesLister/GetAllocatableResources")
-            with contextlib.suppress(grpc.RpcError):
-                return ask(b"", timeout=DEADLINE).count(b"rxe0-")
-        return None
+        return self._count_slots("GetAllocatableResources")
+
+    def wait_for_admitted(self, count):
+        """Waits until the pods that the kubelet has admitted hold this many slots."""
+        self.wait_until(lambda: self._count_slots("List") == count, f"{count} slots in use")
 
     def wait_for_capacity(self, count):
         self.wait_until(lambda: self.capacity() == count, f"a capacity of {count}")
@@ -190,6 +191,13 @@ class Node:
     def logs(self):
         paths = [*self._folder.glob("*.log"), *Path("/var/log/pods").glob("*/*/*.log")]
         return "\n".join(f"--- {path}\n{path.read_text()[-6000:]}" for path in paths)
+
+    def _count_slots(self, method):
+        with grpc.insecure_channel("unix:/var/lib/kubelet/pod-resources/kubelet.sock") as channel:
+            ask = channel.unary_unary(f"/v1.PodResourcesLister/{method}")
+            with contextlib.suppress(grpc.RpcError):
+                return ask(b"", timeout=DEADLINE).count(b"rxe0-")
+        return None
 
     def _create(self, namespace, name, spec):
         pod = {"apiVersion": "v1", "kind": "Pod",

@@ -84,6 +84,7 @@ def test_a_pods_life_beside_the_daemon_in_a_sidecar(node, peer):
     for _ in range(10):
         node.restart_kubelet()
         node.wait_for_capacity(4)
+        node.wait_for_admitted(2)
         assert assert_receives(red, peer) == keys
     node.kill_container("plugin")
     node.wait_for_capacity(0)
@@ -125,7 +126,7 @@ def test_the_plugin_alone_serves_the_hosts_daemon(node, daemon, peer):
     node.install(mode="host", classes=CLASSES,
                  paths={"runtime": str(daemon.runtime_dir), "state": str(daemon.folder / "state")})
     node.wait_for_capacity(4)
-    pod = node.run("red", "guest", RESOURCE)
+    pod = node.run("red", "guest", RESOURCE, init=True)
     register(pod)
     peer.pair_with(pod)
     assert_receives(pod, peer)
