@@ -102,6 +102,8 @@ TEST_F(ApiTest, AHitMakesNoSystemCallAndAllocatesNothing) {
     }
     return allocations == before ? 0 : 4;
   });
+  // The daemon takes a moment to notice that the child has gone.
+  for (int i = 0; i < 100'000 && Used("leases") > 1; ++i) usleep(1000);
   if (outcome == 2) GTEST_SKIP() << "strict seccomp is not available under another filter";
   EXPECT_EQ(outcome, 0);
 #endif

@@ -3,6 +3,8 @@
 import mmap
 import os
 
+import pytest
+
 import rdmareg
 
 from tests.gpu.helpers import only_cuda, only_hip, refused
