@@ -168,8 +168,12 @@ void OpenBy(NameClock::time_point deadline, const v1::OpenNameRequest& request,
   const std::shared_ptr<Client> client = call->client().shared_from_this();
   NameTable& table = TableOf(*client);
   v1::NameGrant grant;
-  const auto hold = table.Find(request.name(), request.version(), client->id());
-  if (hold.ok()) return call->Answer(OpenHeld(*client, *hold, request, grant), grant);
+  auto hold = table.Find(request.name(), request.version(), client->id());
+  if (hold.ok()) {
+    const absl::Status opened = OpenHeld(*client, *hold, request, grant);
+    hold->reset();  // Before the answer, or the client's next call could find it still held.
+    return call->Answer(opened, grant);
+  }
   if (request.wait_ms() == 0 || request.version() != 0 || client->ended()) {
     return call->Answer(hold.status(), grant);
   }
