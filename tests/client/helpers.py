@@ -4,12 +4,11 @@ import contextlib
 import os
 import select
 import signal
-from pathlib import Path
 
 import pytest
 
 import rdmareg
-from tests.support import DEADLINE, memfd, wait_until
+from tests.support import DEADLINE, memfd
 
 MIB = 1 << 20
 
@@ -36,13 +35,9 @@ def register_memfd(client, size, access="", **options):
 
 @contextlib.contextmanager
 def stopped(daemon):
-    def all_threads_stopped():
-        tasks = Path(f"/proc/{daemon.pid}/task").iterdir()
-        return all((task / "stat").read_text().rpartition(") ")[2][0] == "T" for task in tasks)
-
     os.kill(daemon.pid, signal.SIGSTOP)
     try:
-        wait_until(all_threads_stopped)
+        os.waitid(os.P_PID, daemon.pid, os.WSTOPPED)
         yield
     finally:
         os.kill(daemon.pid, signal.SIGCONT)

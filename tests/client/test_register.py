@@ -269,7 +269,8 @@ def test_a_refusal_at_the_door_reaches_the_caller(start_daemon):
     daemon = start_daemon("[defaults]\nlimits.clients = 1\n")
     with refused("denied", "direct"):
         rdmareg.connect(daemon.client_dir, direct=True)
-    daemon.wait_for(clients=0)
+    wait_until(lambda: [usage["used"] for usage in daemon.status()["usage"]
+                        if usage["resource"] == "clients"] == [0], "the refund")
     with rdmareg.connect(daemon.client_dir):
         for _ in range(20):
             with refused("quota", "clients"):

@@ -118,6 +118,7 @@ def test_a_stopped_daemon_gives_timeouts_and_nothing_leaks(daemon):
             for call in calls:
                 with refused("timeout", str(daemon.client_dir)):
                     call.result(DEADLINE)
+        wait_until(lambda: f"bytes={2 * PAGE} " in daemon.log(), "the late grant")
         # The late reply makes the event descriptor readable, and is undone from there.
         assert readable(client)
         wait_until(lambda: client.process_events() == [] and daemon.totals()["bytes"] == PAGE

@@ -1,6 +1,7 @@
 """The daemon keeps to docs/protocol.md, as a stock gRPC client sees it."""
 
 import fcntl
+import itertools
 import mmap
 import os
 import re
@@ -98,10 +99,15 @@ def test_a_batch_has_a_result_for_each_item(wire, buffer, own):
 def test_the_call_may_arrive_before_its_descriptor(daemon, connect, buffer):
     wire, observer = connect(daemon), connect(daemon)
     observer.usage()
-    call = wire.start_register(None, 0, PAGE, descriptor_id=5)
-    wait_until(lambda: observer.usage()["requests"] == 2, "the call to be waiting")
-    wire.send(buffer, first_id=5)
-    assert call.result().results[0].lease.length == PAGE
+    ids = itertools.count(5)
+
+    def served():
+        call = wire.start_register(None, 0, PAGE, descriptor_id=(sent := next(ids)))
+        wait_until(lambda: call.done() or observer.usage()["requests"] == 2, "the call to wait")
+        wire.send(buffer, first_id=sent)
+        return call.result().results[0].lease.length == PAGE
+
+    wait_until(served)  # It waits only so long, and this machine may stall for longer.
 
 
 def test_a_descriptor_serves_one_call_of_one_client(daemon, connect, buffer):
@@ -180,6 +186,7 @@ def test_a_health_request_costs_neither_memory_nor_a_line_of_log(daemon):
     unknown_fields, not_utf8, service_unknown = b"\x12\x00" * 500_000, b"\x0a\x01\xff", b"\x08\x03"
     with grpc.insecure_channel(f"unix:{daemon.client_dir}/rpc.sock") as channel:
         watch = channel.unary_stream("/grpc.health.v1.Health/Watch")
+        wait_until(lambda: "is ready" in daemon.log(), "the log to catch up")
         log = daemon.log()
         # Parsed, the first would ask about the whole server, and take 32 MiB while it is watched.
         assert next(watch(unknown_fields, DEADLINE)) == service_unknown

@@ -144,7 +144,8 @@ def test_kept_gpu_names_go_when_another_tenant_gets_the_gpu(
 
 def test_kept_gpu_names_go_to_another_tenant_of_the_same_namespace(
         daemon, start_plugin, kubelet, enter, spawn):
-    start_plugin(daemon, NAMESPACE + "classes.default.keep_gpu_names = true\n[classes.other]")
+    start_plugin(daemon, NAMESPACE + "classes.default.keep_gpu_names = true\n[classes.other]",
+                 args=["--grace=100s"])  # A pod has a tenth of that to get our resource.
     old = kubelet.run("red", "old", gpus=GPUS)
     publish_on_gpus(spawn, old)
     end(kubelet, old)
