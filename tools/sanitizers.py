@@ -18,11 +18,9 @@ def _output(*command: str) -> str:
 
 
 def _starter(folder: Path) -> Path:
-    """A library that starts clang 14's shared TSan, which would otherwise be entered unready."""
     library = folder / "starter.so"
-    source = "void __tsan_init(); __attribute__((constructor)) void start() { __tsan_init(); }"
-    subprocess.run(["clang", "-xc", "-", "-shared", "-fPIC", "-Wl,-z,initfirst", "-o", library],
-                   input=source, text=True, check=True)
+    subprocess.run(["clang", "tools/sanitize/starter.c", "-D_GNU_SOURCE", "-shared", "-fPIC",
+                    "-Wl,-z,initfirst", "-o", library], check=True)
     return library
 
 
@@ -55,8 +53,6 @@ def environment(name: str) -> Iterator[dict[str, str]]:
             preload += f":{_starter(folder)}:{abseil}"
         yield {
             "LD_PRELOAD": preload,
-            # TSan turns vfork into fork, in which the handlers of Python's gRPC can deadlock.
-            "GRPC_ENABLE_FORK_SUPPORT": "0",
             # Python never frees all that it has. The tests' Daemon turns the check on again.
             "ASAN_OPTIONS": f"{shared}:detect_leaks=0",
         }
