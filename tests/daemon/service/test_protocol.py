@@ -1,7 +1,6 @@
 """The daemon keeps to docs/protocol.md, as a stock gRPC client sees it."""
 
 import fcntl
-import itertools
 import mmap
 import os
 import re
@@ -99,15 +98,10 @@ def test_a_batch_has_a_result_for_each_item(wire, buffer, own):
 def test_the_call_may_arrive_before_its_descriptor(daemon, connect, buffer):
     wire, observer = connect(daemon), connect(daemon)
     observer.usage()
-    ids = itertools.count(5)
-
-    def served():
-        call = wire.start_register(None, 0, PAGE, descriptor_id=(sent := next(ids)))
-        wait_until(lambda: call.done() or observer.usage()["requests"] == 2, "the call to wait")
-        wire.send(buffer, first_id=sent)
-        return call.result().results[0].lease.length == PAGE
-
-    wait_until(served)  # It waits only so long, and this machine may stall for longer.
+    call = wire.start_register(None, 0, PAGE, descriptor_id=5)
+    wait_until(lambda: observer.usage()["requests"] == 2, "the call to be waiting")
+    wire.send(buffer, first_id=5)
+    assert call.result().results[0].lease.length == PAGE
 
 
 def test_a_descriptor_serves_one_call_of_one_client(daemon, connect, buffer):
