@@ -5,7 +5,6 @@ import ctypes
 import os
 import random
 import resource
-import signal
 import socket
 import struct
 import time
@@ -13,6 +12,7 @@ import time
 import grpc
 import pytest
 
+from tests.client.helpers import stopped
 from tests.daemon.service import wire as w
 from tests.daemon.service.wire import Refused, pb
 from tests.support import PAGE, memfd, wait_until
@@ -93,17 +93,6 @@ def unanswered(cleanup, tmp_path):
     detach = 2
     assert libc.umount2(bytes(tmp_path), detach) == 0
     return fd, server
-
-
-@contextlib.contextmanager
-def stopped(daemon):
-    """Lets a test close its copy of a descriptor before the daemon sees the other."""
-    daemon.process.send_signal(signal.SIGSTOP)
-    os.waitid(os.P_PID, daemon.pid, os.WSTOPPED)
-    try:
-        yield
-    finally:
-        daemon.process.send_signal(signal.SIGCONT)
 
 
 def test_a_flood_of_connections_is_refused_at_the_quota(red_dir, cleanup, check_blue):
