@@ -87,7 +87,7 @@ def test_a_wait_ends_at_its_deadline_and_with_its_client(daemon, client, spawn):
     with refused("timeout", "nobody committed weights"):
         client.open("weights", wait=0.05)
     waiter = spawn(daemon)
-    waiter.start("rdmareg._named._WAIT_SLICE = 1e6; rdmareg.connect().open('weights', 1e6)")
+    waiter.start("rdmareg._names.buffers._WAIT_SLICE = 1e6; rdmareg.connect().open('weights', 1e6)")
     wait_until(lambda: requests(client) == 1)
     waiter.kill()
     wait_until(lambda: requests(client) == 0)
@@ -96,7 +96,7 @@ def test_a_wait_ends_at_its_deadline_and_with_its_client(daemon, client, spawn):
 def test_a_shutdown_does_not_wait_for_waiters(daemon, client, spawn):
     put(client, "other", DATA)
     waiter = spawn(daemon)
-    waiter.start("rdmareg._named._WAIT_SLICE = 1e6; rdmareg.connect().open('weights', 1e6)")
+    waiter.start("rdmareg._names.buffers._WAIT_SLICE = 1e6; rdmareg.connect().open('weights', 1e6)")
     wait_until(lambda: requests(client) == 1)
     assert daemon.stop() == 0
     with refused("unavailable"):
@@ -403,6 +403,6 @@ def test_a_names_region_serves_only_requests_for_its_ordering(client, relaxed):
 
 
 def test_a_reserved_field_must_be_zero(client):
-    options = rdmareg._named._OpenOptions(reserved=1)
+    options = rdmareg._names.buffers._OpenOptions(reserved=1)
     with refused("version", "reserved"):
-        rdmareg._named._open(client._handle, b"any", options, ctypes.c_void_p())
+        rdmareg._names.buffers._open(client._handle, b"any", options, ctypes.c_void_p())

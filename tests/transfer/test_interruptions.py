@@ -3,7 +3,7 @@
 import pytest
 
 import rdmareg
-from rdmareg import _operations, _queue
+from rdmareg._transfer import operations as _operations, queue as _queue
 from tests.client.helpers import stopped
 from tests.transfer.support import fails, filled, pair
 

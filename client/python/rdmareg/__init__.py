@@ -5,23 +5,25 @@
         print(lease.address, lease.rkey)
 """
 
+import sys as _sys
+
 from . import gpu
 from ._client import Client, Event, Statistics, connect
 from ._describe import Description, Device, Host, Port, Usage, probe
 from ._direct import Verbs
-from ._endpoint import Endpoint, EndpointInfo
+from ._transfer.endpoint import Endpoint, EndpointInfo
 from ._errors import Error
-from ._layout import Layout
-from ._lease import Lease, Segment, release
-from ._manifest import Manifest, ManifestPart
-from ._model import Model
-from ._named import NamedLease, NameInfo, NamePart
+from ._objects.layout import Layout
+from ._memory.lease import Lease, Segment, release
+from ._names.manifest import Manifest, ManifestPart
+from ._names.model import Model
+from ._names.buffers import NamedLease, NameInfo, NamePart
 from ._native import version as _version
-from ._operations import Operation, Pages
-from ._peers import Address, Remote
-from ._queue import Completion, Queue
-from ._register import FdRange
-from ._tensors import GpuArray
+from ._transfer.operations import Operation, Pages
+from ._transfer.peers import Address, Remote
+from ._transfer.queue import Completion, Queue
+from ._memory.register import FdRange
+from ._objects.tensors import GpuArray
 
 __version__ = _version()
 
@@ -60,3 +62,15 @@ __all__ = [
     "probe",
     "release",
 ]
+
+# A pickle names the module of each class. Ours name the public one, wherever the class is defined.
+for _module in (_sys.modules[__name__], gpu):
+    for _name in _module.__all__:
+        if isinstance(_value := getattr(_module, _name), type):
+            _value.__module__ = _module.__name__
+
+# The pickles of the first release name the private modules that it had.
+for _name in "direct endpoint layout lease manifest named operations peers queue register".split():
+    _sys.modules[f"{__name__}._{_name}"] = _sys.modules[__name__]
+_sys.modules[f"{__name__}._tensors"] = _sys.modules[__name__]
+_sys.modules[f"{__name__}._gpu_topology"] = _sys.modules[f"{__name__}._gpu_memory"] = gpu

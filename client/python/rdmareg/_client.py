@@ -9,12 +9,16 @@ from ctypes import c_char_p, c_int, c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass
 from typing import Any, Callable, TypeVar, overload
 
-from . import _describe, _direct, _endpoint, _queue, _register
+from . import _describe
+from . import _direct
+from ._transfer import endpoint as _endpoint
+from ._transfer import queue as _queue
+from ._memory import register as _register
 from ._errors import Error
-from ._lease import Lease
-from ._names import NameMethods
+from ._memory.lease import Lease
+from ._names.methods import NameMethods
 from ._native import Sized, checked, declare, decode, encode
-from ._options import connect_options, register_options
+from ._memory.options import connect_options, register_options
 
 _Key = TypeVar("_Key")
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from ._errors import Error
 from ._native import checked, declare, decode, error_of
-from ._options import connect_options
+from ._memory.options import connect_options
 
 
 @dataclass(frozen=True)

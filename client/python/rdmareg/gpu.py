@@ -3,8 +3,8 @@
 Registering a tensor needs nothing from here. These functions load and start CUDA or HIP.
 """
 
-from ._gpu_memory import Event, Memory, Stream, allocate, allocate_pinned, copy
-from ._gpu_topology import (
+from ._gpu.memory import Event, Memory, Stream, allocate, allocate_pinned, copy
+from ._gpu.topology import (
     Info,
     Link,
     Runtime,

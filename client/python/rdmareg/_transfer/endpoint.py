@@ -7,17 +7,17 @@ from ctypes import POINTER, c_char_p, c_int32, c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Callable
 
-from . import _order
-from ._errors import Error
-from ._lease import Lease, borrow
-from ._native import Sized, checked, declare, decode, encode, error_of, unsigned
-from ._operations import Local, NativeOperation, NativePages, NativeSlice, NativeTransfer
-from ._operations import Operation, Pages, Slice, _cancel, expect, native_pages, slices_of
-from ._peers import Address, NativeAddress, Remote, as_bytes, transport_number
-from ._queue import OPCODES, NativeCompletion, Queue, Record
+from .._gpu import order as _order
+from .._errors import Error
+from .._memory.lease import Lease, borrow
+from .._native import Sized, checked, declare, decode, encode, error_of, unsigned
+from .operations import Local, NativeOperation, NativePages, NativeSlice, NativeTransfer
+from .operations import Operation, Pages, Slice, _cancel, expect, native_pages, slices_of
+from .peers import Address, NativeAddress, Remote, as_bytes, transport_number
+from .queue import OPCODES, NativeCompletion, Queue, Record
 
 if TYPE_CHECKING:
-    from ._client import Client
+    from .._client import Client
 
 MAX_NOTICE = 4096
 _NOTICES_PER_LEASE = 64

@@ -9,15 +9,15 @@ from collections.abc import Iterable, Mapping
 from ctypes import POINTER, byref, c_char_p, c_int, c_int32, c_size_t, c_uint64, c_void_p
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from . import _order
-from ._errors import Error
-from ._lease import Lease, release
-from ._native import Sized, checked, declare, error_of, unsigned
-from ._options import RegisterOptions
-from ._span import Span, span_of
+from .._gpu import order as _order
+from .._errors import Error
+from .lease import Lease, release
+from .._native import Sized, checked, declare, error_of, unsigned
+from .options import RegisterOptions
+from .._objects.span import Span, span_of
 
 if TYPE_CHECKING:
-    from ._client import Client
+    from .._client import Client
 
 
 class FdRange(NamedTuple):

@@ -13,14 +13,14 @@ from ctypes import c_void_p
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Callable, TypeVar
 
-from ._errors import Error
-from ._native import checked, declare, error_of, unsigned
-from ._order import milliseconds
+from .._errors import Error
+from .._native import checked, declare, error_of, unsigned
+from .._gpu.order import milliseconds
 
 if TYPE_CHECKING:
     import asyncio
 
-    from ._client import Client
+    from .._client import Client
 
 _T = TypeVar("_T")
 

@@ -6,9 +6,9 @@ import ctypes
 import sys
 from typing import Any, Callable, NamedTuple
 
-from . import _dlpack
-from ._errors import Error
-from ._layout import Layout
+from . import dlpack as _dlpack
+from .._errors import Error
+from .layout import Layout
 
 DEFAULT_STREAM = 1
 

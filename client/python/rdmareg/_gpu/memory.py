@@ -5,16 +5,16 @@ import weakref
 from ctypes import POINTER, c_int32, c_size_t, c_uint32, c_void_p
 from typing import TYPE_CHECKING, Any, Callable
 
-from . import _order
-from ._errors import Error
-from ._gpu_topology import number
-from ._lease import Lease
-from ._native import checked, declare, unsigned
-from ._options import RegisterOptions, register_options
-from ._span import DEFAULT_STREAM, span_of
+from . import order as _order
+from .._errors import Error
+from .topology import number
+from .._memory.lease import Lease
+from .._native import checked, declare, unsigned
+from .._memory.options import RegisterOptions, register_options
+from .._objects.span import DEFAULT_STREAM, span_of
 
 if TYPE_CHECKING:
-    from ._client import Client
+    from .._client import Client
 
 _OUT = POINTER(c_void_p)
 _allocate = checked("gpu_allocate", c_int32, c_size_t, _OUT)

@@ -13,14 +13,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from . import _gpu_memory, _named, _order, _tensors
-from ._errors import Error
-from ._layout import Layout
-from ._lease import release
-from ._named import Gpu, NamedLease
+from .._gpu import memory as _gpu_memory
+from . import buffers as _named
+from .._gpu import order as _order
+from .._objects import tensors as _tensors
+from .._errors import Error
+from .._objects.layout import Layout
+from .._memory.lease import release
+from .buffers import Gpu, NamedLease
 
 if TYPE_CHECKING:
-    from ._client import Client
+    from .._client import Client
 
 INDEX_MAGIC = b"rdmareg-model-1\n"
 INDEX_FAMILY = b"rdmareg-model-"

@@ -9,10 +9,10 @@ from ctypes import c_char_p, c_size_t, c_uint8, c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass
 from typing import Any, Callable
 
-from ._errors import Error
-from ._lease import _PATHS, Lease, Segment, _Segment, borrow
-from ._native import Sized, checked, declare, encode, unsigned
-from ._options import access_bits, access_letters
+from .._errors import Error
+from .._memory.lease import _PATHS, Lease, Segment, _Segment, borrow
+from .._native import Sized, checked, declare, encode, unsigned
+from .._memory.options import access_bits, access_letters
 
 _TRANSPORTS = ["rc", "uc"]
 _NUMBERS = ["qp_number", "psn", "mtu", "lid", "read_depth"]

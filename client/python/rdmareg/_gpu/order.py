@@ -8,12 +8,12 @@ from collections.abc import Collection, Iterable
 from ctypes import POINTER, c_int32, c_uint32, c_uint64, c_void_p
 from typing import TYPE_CHECKING, Any
 
-from ._errors import Error
-from ._native import Sized, checked, declare, unsigned
-from ._span import DEFAULT_STREAM, Span
+from .._errors import Error
+from .._native import Sized, checked, declare, unsigned
+from .._objects.span import DEFAULT_STREAM, Span
 
 if TYPE_CHECKING:
-    from ._lease import Lease
+    from .._memory.lease import Lease
 
 _DIRECTIONS = {"to_peer": 1, "from_peer": 2}
 

@@ -3,8 +3,8 @@ from __future__ import annotations
 from ctypes import POINTER, c_char, c_char_p, c_int32, c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass
 
-from ._errors import Error
-from ._native import Sized, checked, declare, decode, encode, unsigned
+from .._errors import Error
+from .._native import Sized, checked, declare, decode, encode, unsigned
 
 _VENDORS = {"cuda": 1, "hip": 2}
 

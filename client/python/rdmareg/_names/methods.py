@@ -6,16 +6,18 @@ from collections.abc import Mapping
 from ctypes import POINTER, c_char_p, c_uint64, c_void_p
 from typing import TYPE_CHECKING, Any, cast
 
-from . import _manifest, _model, _named
-from ._endpoint import Endpoint
-from ._manifest import Manifest, Progress
-from ._model import Model
-from ._named import Gpu, NamedLease, NameInfo, encode_name
-from ._native import checked, unsigned
-from ._operations import expect
+from . import manifest as _manifest
+from . import model as _model
+from . import buffers as _named
+from .._transfer.endpoint import Endpoint
+from .manifest import Manifest, Progress
+from .model import Model
+from .buffers import Gpu, NamedLease, NameInfo, encode_name
+from .._native import checked, unsigned
+from .._transfer.operations import expect
 
 if TYPE_CHECKING:
-    from ._client import Client
+    from .._client import Client
 
 _remove = checked("name_remove", c_void_p, c_char_p)
 _keep_endpoint = checked("name_keep_endpoint", c_void_p, c_char_p)

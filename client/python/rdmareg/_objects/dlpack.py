@@ -6,8 +6,8 @@ import ctypes
 from ctypes import POINTER, c_char_p, c_int, c_int32, c_int64, c_uint64, c_void_p, py_object
 from typing import Any, NamedTuple
 
-from ._errors import Error
-from ._layout import Layout
+from .._errors import Error
+from .layout import Layout
 
 _HOST_DEVICES = {1, 3, 11}  # Ordinary, and pinned by CUDA or by ROCm.
 # By device type (CUDA, ROCm, CUDA managed), the number that stands for the default stream.

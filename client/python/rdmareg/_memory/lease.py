@@ -8,15 +8,15 @@ from collections.abc import Iterable, Iterator
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple, TypeVar
 
-from . import _order
-from ._errors import Error
-from ._layout import Layout
-from ._native import Sized, checked, declare, decode, encode
-from ._options import LOCAL_WRITE, access_letters
+from .._gpu import order as _order
+from .._errors import Error
+from .._objects.layout import Layout
+from .._native import Sized, checked, declare, decode, encode
+from .options import LOCAL_WRITE, access_letters
 
 if TYPE_CHECKING:
-    from ._client import Client
-    from ._peers import Remote
+    from .._client import Client
+    from .._transfer.peers import Remote
 
 _Self = TypeVar("_Self", bound="Lease")
 _PATHS = {1: "dmabuf", 2: "memfd", 3: "staged", 4: "in_place"}
@@ -141,7 +141,7 @@ class Lease:
 
     def remote(self, device: str | None = None) -> Remote:
         """Describes it for peers. The NIC need not be named if the lease has only one."""
-        from ._peers import Remote
+        from .._transfer.peers import Remote
 
         return Remote._of(self, device)
 

@@ -14,16 +14,17 @@ from ctypes import POINTER, c_char_p, c_uint64, c_void_p
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Union
 
-from . import _model, _named
-from ._errors import Error
-from ._lease import release
-from ._named import Gpu, NamedLease
-from ._native import checked, declare, encode, unsigned
-from ._peers import Remote, _remote_serialize, _serialize, as_bytes
+from . import model as _model
+from . import buffers as _named
+from .._errors import Error
+from .._memory.lease import release
+from .buffers import Gpu, NamedLease
+from .._native import checked, declare, encode, unsigned
+from .._transfer.peers import Remote, _remote_serialize, _serialize, as_bytes
 
 if TYPE_CHECKING:
-    from ._client import Client
-    from ._endpoint import Endpoint
+    from .._client import Client
+    from .._transfer.endpoint import Endpoint
 
 # Called with the bytes that have arrived and their total. True prints them; None does if standard
 # error is a terminal.

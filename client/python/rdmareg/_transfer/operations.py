@@ -8,14 +8,14 @@ from collections.abc import Generator, Sequence
 from ctypes import POINTER, Structure, c_char_p, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import TYPE_CHECKING, Any, NamedTuple, Union
 
-from ._errors import Error
-from ._lease import Lease
-from ._native import Sized, checked, unsigned
-from ._peers import Remote
-from ._queue import Completion, NativeCompletion, Record
+from .._errors import Error
+from .._memory.lease import Lease
+from .._native import Sized, checked, unsigned
+from .peers import Remote
+from .queue import Completion, NativeCompletion, Record
 
 if TYPE_CHECKING:
-    from ._endpoint import Endpoint
+    from .endpoint import Endpoint
 
 # A whole lease, or (lease, offset, length).
 Slice = Union[Lease, tuple[Lease, int, int]]

@@ -7,8 +7,8 @@ import math
 import os
 from collections.abc import Sequence
 
-from ._errors import Error
-from ._native import Sized, encode, unsigned
+from .._errors import Error
+from .._native import Sized, encode, unsigned
 
 LOCAL_WRITE = 1
 _REMOTE_ACCESS = {"r": 4, "w": 2, "a": 8}

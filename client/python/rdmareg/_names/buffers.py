@@ -10,17 +10,18 @@ from ctypes import POINTER, byref, c_char_p, c_size_t, c_uint32, c_uint64, c_voi
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Union
 
-from . import _gpu_topology, _order
-from ._errors import Error
-from ._gpu_memory import Memory
-from ._lease import Lease, _MemoryHold, borrow
-from ._native import Sized, checked, declare, decode, encode, unsigned
-from ._options import access_letters, register_options
-from ._peers import as_bytes
-from ._span import span_of
+from .._gpu import topology as _gpu_topology
+from .._gpu import order as _order
+from .._errors import Error
+from .._gpu.memory import Memory
+from .._memory.lease import Lease, _MemoryHold, borrow
+from .._native import Sized, checked, declare, decode, encode, unsigned
+from .._memory.options import access_letters, register_options
+from .._transfer.peers import as_bytes
+from .._objects.span import span_of
 
 if TYPE_CHECKING:
-    from ._client import Client
+    from .._client import Client
 
 # A GPU's number in this process or its UUID. None is host memory.
 Gpu = Union[int, str, None]

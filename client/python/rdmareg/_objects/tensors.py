@@ -7,11 +7,11 @@ import importlib
 import sys
 from typing import Any, NamedTuple
 
-from ._errors import Error
-from ._gpu_memory import Memory
-from ._layout import Layout
-from ._order import gpu_at
-from ._span import Span, span_of
+from .._errors import Error
+from .._gpu.memory import Memory
+from .layout import Layout
+from .._gpu.order import gpu_at
+from .span import Span, span_of
 
 FRAMEWORKS = ("torch", "numpy")
 

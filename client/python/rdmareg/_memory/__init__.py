@@ -1,0 +1,1 @@
+"""Registration, and the leases that it gives."""

@@ -1,0 +1,1 @@
+"""Named buffers, and the models that lie in them."""

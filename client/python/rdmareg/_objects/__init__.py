@@ -1,0 +1,1 @@
+"""What a Python object is: where its memory lies, and in what shape."""
