@@ -107,11 +107,19 @@ RDMAREG_API rdmareg_reason rdmareg_queue_create(rdmareg_client* client, uint32_t
 /* Frees the handle. Endpoints that use the queue keep it alive. Accepts NULL. */
 RDMAREG_API void rdmareg_queue_close(rdmareg_queue* queue);
 
-/* Takes up to `capacity` completions, without waiting. If the connection has ended, operations
- * complete with that reason, and after the last of them the call fails with it. */
+/* Takes up to `capacity` completions, without waiting for operations to end. It does wait while it
+ * copies staged bytes to a GPU, or finishes a deferred release. If the connection has ended,
+ * operations complete with that reason, and after the last of them the call fails with it. */
 RDMAREG_API rdmareg_reason rdmareg_queue_poll(rdmareg_queue* queue, rdmareg_completion* completions,
                                               size_t capacity, size_t* count);
-/* The same, but waits for at least one, or gives RDMAREG_TIMEOUT. */
+/* The same, but it never blocks, in the sense of rdmareg_try_post. It copies staged host memory
+ * with the CPU, and flushes a GPU that needs it. It leaves deferred releases to the next call on
+ * the queue that may block. If the next completion needs a copy to a GPU, which cannot be so for an
+ * operation of rdmareg_try_post, it gives RDMAREG_BUSY: take that one with rdmareg_queue_poll. */
+RDMAREG_API rdmareg_reason rdmareg_queue_try_poll(rdmareg_queue* queue,
+                                                  rdmareg_completion* completions, size_t capacity,
+                                                  size_t* count);
+/* Like rdmareg_queue_poll, but waits for at least one, or gives RDMAREG_TIMEOUT. */
 RDMAREG_API rdmareg_reason rdmareg_queue_wait(rdmareg_queue* queue, rdmareg_completion* completions,
                                               size_t capacity, size_t* count, uint32_t timeout_ms);
 /* A descriptor for epoll, which belongs to the queue. When it is readable, poll the queue until
@@ -209,7 +217,10 @@ RDMAREG_API rdmareg_reason rdmareg_endpoint_queue(rdmareg_endpoint* endpoint,
 
 /* Operations. A call that fails has posted nothing. After one that succeeds there is one
  * completion, and the leases are busy until then. An operation that fails takes its endpoint with
- * it; one that is cancelled does not. */
+ * it; one that is cancelled does not.
+ *
+ * Posting and polling allocate no memory, once a queue has had as many operations of that size in
+ * flight before. Operations of more than 64 pieces are the exception. */
 
 /* This struct never grows. */
 typedef struct rdmareg_slice {
@@ -224,7 +235,10 @@ enum {
   RDMAREG_POST_FENCE = 1 << 2, /* Starts only after earlier reads and atomics have ended. */
   RDMAREG_POST_WAIT = 1 << 3,  /* Wait for room in the queue, rather than give RDMAREG_BUSY. */
   /* Return before the NIC has the receive. For when enough others are posted already. */
-  RDMAREG_POST_LAZY = 1 << 4
+  RDMAREG_POST_LAZY = 1 << 4,
+  /* `remote_address` and `rkey` name the peer's memory, in place of `remote` and `remote_offset`.
+   * Only the peer's NIC can check them, so a wrong one fails the endpoint. */
+  RDMAREG_POST_RAW_REMOTE = 1 << 5
 };
 
 typedef struct rdmareg_operation {
@@ -244,10 +258,36 @@ typedef struct rdmareg_operation {
   void* event;
   uint32_t immediate;
   uint32_t timeout_ms;
+  uint64_t remote_address; /* With RDMAREG_POST_RAW_REMOTE: within one of the peer's segments. */
+  uint32_t rkey;
+  uint32_t reserved; /* Must be 0. */
 } rdmareg_operation;
 
+/* Unless it is lazy, a receive succeeds only once the NIC has it. If that wait times out or is
+ * interrupted, the receive is withdrawn, and its leases stay busy until the daemon has passed it
+ * and the earlier receives have ended. Should the daemon have been handing it to the NIC at that
+ * very moment, a message that lands in it is still reported by a completion. */
 RDMAREG_API rdmareg_reason rdmareg_post(rdmareg_endpoint* endpoint,
                                         const rdmareg_operation* operation);
+
+/* Posts all of the operations, in order and with one doorbell, or none of them. Each has its own
+ * completion. They must fit the endpoint's queues together, and have the same `size`. The first
+ * one's RDMAREG_POST_WAIT and `timeout_ms` count for the whole call. */
+RDMAREG_API rdmareg_reason rdmareg_post_batch(rdmareg_endpoint* endpoint,
+                                              const rdmareg_operation* operations, size_t count);
+
+/* Like rdmareg_post_batch, but it never blocks: it does not call the daemon or wait for it, does
+ * not wait for a GPU, and takes only locks that no thread holds while it waits.
+ * - RDMAREG_BUSY means that there is no room yet, or that a fence must first let staged bytes
+ *   arrive. Poll, and try again.
+ * - Receives are lazy.
+ * - Staged host memory is copied with the CPU: here if it is sent, else when the completion is
+ * taken.
+ * - RDMAREG_POST_WAIT, a stream, an event and staged GPU memory give RDMAREG_UNSUPPORTED.
+ * - If a lease was revoked and the library has not heard yet, the completion says so, and the
+ *   endpoint fails. */
+RDMAREG_API rdmareg_reason rdmareg_try_post(rdmareg_endpoint* endpoint,
+                                            const rdmareg_operation* operations, size_t count);
 
 /* Pages of one lease, and where each is in the peer's memory. This struct never grows. */
 typedef struct rdmareg_pages {
@@ -279,7 +319,8 @@ typedef struct rdmareg_transfer {
 } rdmareg_transfer;
 
 /* Moves lists of pages as one operation. The call waits for room, and returns once the last page
- * is queued. If its time runs out with only some queued, the completion says RDMAREG_TIMEOUT. */
+ * is queued. If its time runs out or it is interrupted with only some queued, the call succeeds and
+ * the completion says RDMAREG_TIMEOUT or RDMAREG_CANCELLED. So it is with a long rdmareg_post. */
 RDMAREG_API rdmareg_reason rdmareg_post_transfer(rdmareg_endpoint* endpoint,
                                                  const rdmareg_transfer* transfer);
 

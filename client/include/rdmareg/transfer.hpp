@@ -50,6 +50,10 @@ class Queue {
     return detail::Obtain<size_t>(
         [&](auto* count) { return rdmareg_queue_poll(get(), out, capacity, count); });
   }
+  Result<size_t> TryPoll(Completion* out, size_t capacity) {
+    return detail::Obtain<size_t>(
+        [&](auto* count) { return rdmareg_queue_try_poll(get(), out, capacity, count); });
+  }
   Result<size_t> Wait(Completion* out, size_t capacity, Timeout timeout = {}) {
     return detail::Obtain<size_t>([&](auto* count) {
       return rdmareg_queue_wait(get(), out, capacity, count, detail::ToC(timeout));
@@ -162,6 +166,52 @@ struct PostOptions {
   void* event = nullptr;
 };
 
+namespace detail {
+
+template <typename Struct>
+Struct Begin(uint32_t opcode, const PostOptions& options) {
+  auto raw = Sized<Struct>();
+  raw.opcode = opcode;
+  raw.flags = options.flags;
+  raw.tag = options.tag;
+  raw.stream = options.stream;
+  raw.event = options.event;
+  raw.timeout_ms = ToC(options.timeout);
+  return raw;
+}
+
+}  // namespace detail
+
+// For Endpoint::Post and TryPost. It refers to its slices and its remote descriptor.
+//   Operation(RDMAREG_OP_WRITE, &slice, 1, {.tag = 7}).At(address, rkey)
+struct Operation : rdmareg_operation {
+  Operation() : rdmareg_operation(detail::Sized<rdmareg_operation>()) {}
+  // With an immediate in `options`, a write or send becomes one with immediate.
+  Operation(uint32_t code, const rdmareg_slice* slices, size_t count,
+            const PostOptions& options = {})
+      : rdmareg_operation(detail::Begin<rdmareg_operation>(code, options)) {
+    local = slices;
+    local_count = count;
+    immediate = options.immediate.value_or(0);
+    if (options.immediate && code == RDMAREG_OP_WRITE) opcode = RDMAREG_OP_WRITE_IMMEDIATE;
+    if (options.immediate && code == RDMAREG_OP_SEND) opcode = RDMAREG_OP_SEND_IMMEDIATE;
+  }
+
+  // These name the peer's memory.
+  Operation& At(const Remote& memory, uint64_t offset = 0) {
+    flags &= ~uint32_t{RDMAREG_POST_RAW_REMOTE};
+    remote = memory.get();
+    remote_offset = offset;
+    return *this;
+  }
+  Operation& At(uint64_t address, uint32_t key) {
+    flags |= RDMAREG_POST_RAW_REMOTE;
+    remote_address = address;
+    rkey = key;
+    return *this;
+  }
+};
+
 // Thread-safe. The destructor closes it.
 class Endpoint {
  public:
@@ -197,27 +247,36 @@ class Endpoint {
 
   Status Write(const Local& local, const Remote& remote, uint64_t offset = 0,
                const PostOptions& options = {}) {
-    return Post(options.immediate ? RDMAREG_OP_WRITE_IMMEDIATE : RDMAREG_OP_WRITE, local, options,
-                remote.get(), offset);
+    return PostOne(RDMAREG_OP_WRITE, local, options, remote.get(), offset);
   }
   Status Read(const Local& local, const Remote& remote, uint64_t offset = 0,
               const PostOptions& options = {}) {
-    return Post(RDMAREG_OP_READ, local, options, remote.get(), offset);
+    return PostOne(RDMAREG_OP_READ, local, options, remote.get(), offset);
   }
   Status Send(const Local& local, const PostOptions& options = {}) {
-    return Post(options.immediate ? RDMAREG_OP_SEND_IMMEDIATE : RDMAREG_OP_SEND, local, options);
+    return PostOne(RDMAREG_OP_SEND, local, options);
   }
   Status Receive(const Local& local, const PostOptions& options = {}) {
-    return Post(RDMAREG_OP_RECEIVE, local, options);
+    return PostOne(RDMAREG_OP_RECEIVE, local, options);
   }
   Status CompareSwap(const Local& old_value, const Remote& remote, uint64_t offset,
                      uint64_t expected, uint64_t desired, const PostOptions& options = {}) {
-    return Post(RDMAREG_OP_COMPARE_SWAP, old_value, options, remote.get(), offset, expected,
-                desired);
+    return PostOne(RDMAREG_OP_COMPARE_SWAP, old_value, options, remote.get(), offset, expected,
+                   desired);
   }
   Status FetchAdd(const Local& old_value, const Remote& remote, uint64_t offset, uint64_t amount,
                   const PostOptions& options = {}) {
-    return Post(RDMAREG_OP_FETCH_ADD, old_value, options, remote.get(), offset, amount);
+    return PostOne(RDMAREG_OP_FETCH_ADD, old_value, options, remote.get(), offset, amount);
+  }
+
+  Status Post(const Operation& operation) { return Status::Of(rdmareg_post(get(), &operation)); }
+  // These post all of the operations or none. TryPost gives false in place of RDMAREG_BUSY.
+  Status Post(const Operation* operations, size_t count) {
+    return Status::Of(rdmareg_post_batch(get(), operations, count));
+  }
+  Result<bool> TryPost(const Operation* operations, size_t count) {
+    const rdmareg_reason reason = rdmareg_try_post(get(), operations, count);
+    return Result<bool>::Of(reason == RDMAREG_BUSY ? RDMAREG_OK : reason, reason == RDMAREG_OK);
   }
 
   Status WritePages(const std::vector<Pages>& lists, const PostOptions& options = {}) {
@@ -238,31 +297,16 @@ class Endpoint {
   }
 
  private:
-  template <typename Struct>
-  static Struct Begin(uint32_t opcode, const PostOptions& options) {
-    auto raw = detail::Sized<Struct>();
-    raw.opcode = opcode;
-    raw.flags = options.flags;
-    raw.tag = options.tag;
-    raw.stream = options.stream;
-    raw.event = options.event;
-    raw.timeout_ms = detail::ToC(options.timeout);
-    return raw;
-  }
-
-  Status Post(uint32_t opcode, const Local& local, const PostOptions& options,
-              const rdmareg_remote* remote = nullptr, uint64_t offset = 0, uint64_t operand = 0,
-              uint64_t swap = 0) {
+  Status PostOne(uint32_t opcode, const Local& local, const PostOptions& options,
+                 const rdmareg_remote* remote = nullptr, uint64_t offset = 0, uint64_t operand = 0,
+                 uint64_t swap = 0) {
     if (options.notice) return {RDMAREG_INVALID, "only WritePages and ReadPages take a notice"};
-    auto raw = Begin<rdmareg_operation>(opcode, options);
-    raw.local = local.data();
-    raw.local_count = local.size();
+    Operation raw(opcode, local.data(), local.size(), options);
     raw.remote = remote;
     raw.remote_offset = offset;
     raw.operand = operand;
     raw.swap = swap;
-    raw.immediate = options.immediate.value_or(0);
-    return Status::Of(rdmareg_post(get(), &raw));
+    return Post(raw);
   }
 
   Status Transfer(uint32_t opcode, const std::vector<Pages>& lists, const PostOptions& options) {
@@ -277,7 +321,7 @@ class Endpoint {
                            pages.remote_offsets.data(), uniform ? nullptr : pages.lengths.data(),
                            pages.page_bytes, count});
     }
-    auto raw = Begin<rdmareg_transfer>(opcode, options);
+    auto raw = detail::Begin<rdmareg_transfer>(opcode, options);
     raw.lists = raw_lists.data();
     raw.list_count = raw_lists.size();
     if (options.notice) {
@@ -303,7 +347,8 @@ struct DirectVerbs {
 };
 
 static_assert(sizeof(Completion) == sizeof(rdmareg_completion) &&
-              sizeof(Slice) == sizeof(rdmareg_slice));
+              sizeof(Slice) == sizeof(rdmareg_slice) &&
+              sizeof(Operation) == sizeof(rdmareg_operation));
 
 }  // namespace api1
 }  // namespace rdmareg
