@@ -10,6 +10,7 @@
 
 #include "base/version.h"
 #include "client/client.h"
+#include "client/support/interrupt.h"
 #include "client/support/log.h"
 
 namespace rdmareg::client {
@@ -99,3 +100,7 @@ const char* rdmareg_reason_name(rdmareg_reason reason) {
 }
 
 const char* rdmareg_last_error() { return rdmareg::client::last_error.data(); }
+
+void rdmareg_set_interrupt_check(int (*check)(void*), void* context) {
+  rdmareg::client::InterruptPoll::SetCheck(check, context);
+}

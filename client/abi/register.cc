@@ -193,6 +193,11 @@ void rdmareg_release_deferred(rdmareg_lease* lease) {
   if (!TryRelease(lease)) ReleaseSlowly(lease, true);
 }
 
+void rdmareg_release_async(rdmareg_lease* lease, void (*done)(void*), void* context) {
+  rdmareg_release_deferred(lease);
+  if (done != nullptr) done(context);
+}
+
 rdmareg_reason rdmareg_release_batch(rdmareg_lease** leases, size_t count) {
   return Guard([&]() -> Status {
     if (count > 0) RDMAREG_TRY(NotNull(leases, "leases"));

@@ -71,6 +71,24 @@ rdmareg_reason rdmareg_sync(const rdmareg_lease* lease, uint32_t direction,
   });
 }
 
+rdmareg_reason rdmareg_sync_ranges(const rdmareg_lease* lease, uint32_t direction,
+                                   const rdmareg_range* ranges, size_t count,
+                                   const rdmareg_sync_options* options) {
+  return Guard([&]() -> Status {
+    RDMAREG_ASSIGN(rdmareg_sync_options how, ReadSized(options));
+    how.size = sizeof how;
+    for (const rdmareg_range& range : std::span(ranges, count)) {
+      how.offset = range.offset;
+      how.length = range.length;
+      if (range.length == 0) continue;
+      if (const rdmareg_reason reason = rdmareg_sync(lease, direction, &how)) {
+        return {static_cast<Reason>(reason), rdmareg_last_error()};
+      }
+    }
+    return {};
+  });
+}
+
 rdmareg_reason rdmareg_gpu_memory_info(int32_t gpu, uint64_t* free_bytes, uint64_t* total_bytes) {
   return Guard([&]() -> Status {
     RDMAREG_TRY(NotNull(free_bytes, "free_bytes"));

@@ -63,6 +63,12 @@ RDMAREG_API const char* rdmareg_reason_name(rdmareg_reason reason);
 /* The message of this thread's latest failure, valid until its next one. */
 RDMAREG_API const char* rdmareg_last_error(void);
 
+/* Lets this thread's long waits be interrupted, as by Ctrl-C. While it waits for the daemon, a
+ * name, a stream, room or a completion, the library calls `check` about every 50 ms. If that
+ * returns nonzero, the call ends as it would at its timeout, but with RDMAREG_CANCELLED. NULL
+ * removes the check. */
+RDMAREG_API void rdmareg_set_interrupt_check(int (*check)(void* context), void* context);
+
 /* Clients */
 
 typedef struct rdmareg_client rdmareg_client;
@@ -176,8 +182,16 @@ RDMAREG_API rdmareg_reason rdmareg_register_batch(rdmareg_client* client, rdmare
  * region's last lease and is not kept, the NIC has let go on success. A stale or revoked lease is
  * released without complaint. Accepts NULL. */
 RDMAREG_API rdmareg_reason rdmareg_release(rdmareg_lease* lease);
-/* For destructors: always frees the handle. A busy lease ends when its operations have. */
+/* For destructors: always frees the handle. A busy lease ends when its operations have. It waits
+ * for the daemon only if a peer could otherwise reach memory that the program may reuse. */
 RDMAREG_API void rdmareg_release_deferred(rdmareg_lease* lease);
+/* For garbage collectors: frees the handle, and does not wait for the daemon. Keep the memory until
+ * `done`, which may be NULL, has been called: then the lease's operations have ended and no peer
+ * can reach the memory through it. That happens once, on any thread, in this call or in a later one
+ * on the same client. rdmareg_flush and rdmareg_disconnect wait for it; if the daemon does not
+ * answer the latter, `done` is never called. */
+RDMAREG_API void rdmareg_release_async(rdmareg_lease* lease, void (*done)(void* context),
+                                       void* context);
 /* Releases many leases in few round trips, and sets to NULL those that were not busy. Returns the
  * first failure. */
 RDMAREG_API rdmareg_reason rdmareg_release_batch(rdmareg_lease** leases, size_t count);
@@ -253,7 +267,8 @@ typedef struct rdmareg_statistics {
 
 RDMAREG_API rdmareg_reason rdmareg_get_statistics(rdmareg_client* client,
                                                   rdmareg_statistics* statistics);
-/* Stops keeping all that RDMAREG_KEEP has retained. What is in use ends with its last lease. */
+/* Stops keeping all that RDMAREG_KEEP has retained, and waits for the releases that were sent
+ * without waiting. What is in use ends with its last lease. */
 RDMAREG_API rdmareg_reason rdmareg_flush(rdmareg_client* client);
 
 /* Events */

@@ -23,7 +23,9 @@ extern "C" {
 enum {
   /* Before a peer reads. Waits for the stream and event; a staged lease's twin is then filled. */
   RDMAREG_SYNC_TO_PEER = 1,
-  /* After a peer wrote. Makes its bytes visible to the GPU, or copies them out of the twin. */
+  /* After a peer wrote. Makes its bytes visible to the GPU. On a staged lease it copies the whole
+   * range out of the twin, whether or not the peer wrote all of it: name only what the peer wrote.
+   */
   RDMAREG_SYNC_FROM_PEER = 2
 };
 
@@ -42,6 +44,18 @@ typedef struct rdmareg_sync_options {
  * RDMAREG_TIMEOUT a copy may still be running: keep the memory until a later call succeeds. */
 RDMAREG_API rdmareg_reason rdmareg_sync(const rdmareg_lease* lease, uint32_t direction,
                                         const rdmareg_sync_options* options);
+
+/* Bytes of a lease. This struct never grows. */
+typedef struct rdmareg_range {
+  uint64_t offset;
+  uint64_t length;
+} rdmareg_range;
+
+/* The same for these ranges and no other bytes. The options' offset and length must be 0. If any
+ * range leaves the lease, nothing is copied. */
+RDMAREG_API rdmareg_reason rdmareg_sync_ranges(const rdmareg_lease* lease, uint32_t direction,
+                                               const rdmareg_range* ranges, size_t count,
+                                               const rdmareg_sync_options* options);
 
 /* Runtimes and topology */
 
