@@ -15,6 +15,10 @@ rdmareg_reason rdmareg_lease_check(const rdmareg_lease* lease) {
   return With(lease, [](const Lease& self) { return self.Check(); });
 }
 
+rdmareg_reason rdmareg_lease_invalidate(rdmareg_lease* lease) {
+  return With(lease, [](const Lease& self) { return self.buffer()->OnRelease(), Status(); });
+}
+
 rdmareg_reason rdmareg_lease_get_info(const rdmareg_lease* lease, rdmareg_lease_info* info) {
   return With(lease, [&](const Lease& self) {
     const std::shared_ptr<const Keys> keys = self.keys();

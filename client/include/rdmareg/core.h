@@ -65,8 +65,8 @@ RDMAREG_API const char* rdmareg_last_error(void);
 
 /* Lets this thread's long waits be interrupted, as by Ctrl-C. While it waits for the daemon, a
  * name, a stream, room or a completion, the library calls `check` about every 50 ms. If that
- * returns nonzero, the call ends as it would at its timeout, but with RDMAREG_CANCELLED. NULL
- * removes the check. */
+ * returns nonzero, the call ends as it would at its timeout, but with RDMAREG_CANCELLED. The
+ * check runs under no lock and may call the library. NULL removes it. */
 RDMAREG_API void rdmareg_set_interrupt_check(int (*check)(void* context), void* context);
 
 /* Clients */
@@ -229,6 +229,11 @@ typedef struct rdmareg_segment {
 /* RDMAREG_OK while the keys are live, else RDMAREG_STALE or RDMAREG_REVOKED. It makes no system
  * call unless the daemon has revoked something. */
 RDMAREG_API rdmareg_reason rdmareg_lease_check(const rdmareg_lease* lease);
+/* Says that the memory of a staged lease has been freed or moved, or is about to be. Waits for a
+ * copy that is running; from then on the library never touches that memory, and whatever would
+ * have to fails as RDMAREG_STALE. Other leases hold their memory, and are unaffected. The handle
+ * must still be released. */
+RDMAREG_API rdmareg_reason rdmareg_lease_invalidate(rdmareg_lease* lease);
 /* Works on stale and revoked leases too. */
 RDMAREG_API rdmareg_reason rdmareg_lease_get_info(const rdmareg_lease* lease,
                                                   rdmareg_lease_info* info);
