@@ -25,6 +25,7 @@ inline constexpr size_t kMaxConcurrentCalls = 32;  // On one connection to rpc.s
 
 // HELLO asks for features, and WELCOME lists those granted.
 inline constexpr uint64_t kFeatureDirect = 1 << 0;
+inline constexpr uint64_t kFeatureReleaseFrames = 1 << 1;
 
 enum class FrameType : uint32_t {
   kHello = 1,
@@ -33,6 +34,7 @@ enum class FrameType : uint32_t {
   kDescriptors = 4,
   kCredit = 5,
   kNotify = 6,
+  kRelease = 7,
 };
 
 // The client's first frame. Its layout and that of Refusal hold in every protocol version.
@@ -86,6 +88,15 @@ struct Notify {
   FrameType type = FrameType::kNotify;
   uint32_t reserved = 0;
 };
+
+// From a client that was granted kFeatureReleaseFrames. `count` lease ids of 64 bits follow. It
+// acts as Registry/Release with `defer`, except that it is never refused and has no reply:
+// StatusPage::released tells when it is done. Ids that the client does not hold are ignored.
+struct Release {
+  FrameType type = FrameType::kRelease;
+  uint32_t count = 0;
+};
+inline constexpr size_t kMaxReleaseIds = (kMaxFrameBytes - sizeof(Release)) / sizeof(uint64_t);
 
 template <typename Frame>
 std::span<const std::byte> Bytes(const Frame& frame) {

@@ -30,6 +30,9 @@ struct StatusPage {
   std::atomic<uint32_t> ended;
   // Starts at 0 and rises before any of the client's keys dies other than by its own release.
   std::atomic<uint64_t> generation;
+  // How many of the client's Release frames have been carried out, in order. It wraps, and stops
+  // once `ended` is set. A shared FUTEX_WAKE follows each rise.
+  std::atomic<uint32_t> released;
 };
 
 static_assert(std::atomic<uint64_t>::is_always_lock_free);

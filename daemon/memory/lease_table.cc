@@ -21,6 +21,11 @@ absl::StatusOr<std::shared_ptr<Lease>> LeaseTable::Find(LeaseId id) const {
                "this client has no lease %d; use one that it was granted and has not released", id);
 }
 
+bool LeaseTable::Contains(LeaseId id) const {
+  absl::MutexLock lock(&mu_);
+  return leases_.contains(id);
+}
+
 absl::Status LeaseTable::Release(LeaseId id, bool defer) {
   ASSIGN_OR_RETURN(const std::shared_ptr<Lease> lease, Find(id));
   absl::Status released = lease->Release(defer);

@@ -18,6 +18,7 @@ class LeaseTable {
   absl::Status Add(const std::shared_ptr<Lease>& lease) ABSL_LOCKS_EXCLUDED(mu_);
   // Never blocks. Another client's lease is as unknown as one that never existed.
   absl::StatusOr<std::shared_ptr<Lease>> Find(LeaseId id) const ABSL_LOCKS_EXCLUDED(mu_);
+  bool Contains(LeaseId id) const ABSL_LOCKS_EXCLUDED(mu_);
 
   // See Lease::Release. Unless it fails as busy, the lease leaves the table.
   absl::Status Release(LeaseId id, bool defer) ABSL_LOCKS_EXCLUDED(mu_);

@@ -79,6 +79,39 @@ absl::Status Client::AddCredit(uint32_t count) {
   return absl::OkStatus();
 }
 
+void Client::QueueRelease(std::span<const LeaseId> ids) {
+  {
+    absl::MutexLock lock(&mu_);
+    for (const LeaseId id : ids) {
+      if (leases_.Contains(id)) queued_releases_.insert(id);
+    }
+    ++release_frames_;
+    if (std::exchange(releasing_, true)) return;
+  }
+  tenant().workers().Post([self = shared_from_this()] { self->ReleaseQueued(); });
+}
+
+void Client::ReleaseQueued() {
+  absl::flat_hash_set<LeaseId> ids;
+  uint32_t frames = 0;
+  {
+    absl::MutexLock lock(&mu_);
+    ids.swap(queued_releases_);
+    frames = release_frames_;
+  }
+  // A region that will not go is logged, and stays visible.
+  for (const LeaseId id : ids) leases_.Release(id, /*defer=*/true).IgnoreError();
+  // Teardown may have taken the leases out of the table, and not yet deregistered them.
+  if (ended_) return;
+  events_.MarkReleased(frames);
+  {
+    absl::MutexLock lock(&mu_);
+    releasing_ = release_frames_ != frames;
+    if (!releasing_) return;
+  }
+  tenant().workers().Post([self = shared_from_this()] { self->ReleaseQueued(); });
+}
+
 void Client::Disconnect(const absl::Status& why) {
   if (ended_.exchange(true)) return;
   events_.MarkEnded(ReasonOf(why));

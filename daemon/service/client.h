@@ -8,7 +8,9 @@
 #include <string>
 
 #include "absl/base/call_once.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 #include "daemon/memory/domains.h"
 #include "daemon/memory/lease_table.h"
@@ -55,6 +57,8 @@ class Client : public LeaseHolder, public std::enable_shared_from_this<Client> {
   absl::StatusOr<uint64_t> SendDescriptors(std::span<const int> fds);
   // For a Credit frame.
   absl::Status AddCredit(uint32_t count);
+  // For a Release frame. Never blocks: one worker at a time takes all the frames that have come.
+  void QueueRelease(std::span<const LeaseId> ids) ABSL_LOCKS_EXCLUDED(mu_);
 
   // Tells the client why, refuses its token from now on, and has a worker call Teardown. Never
   // blocks. Only the first call has an effect.
@@ -66,6 +70,8 @@ class Client : public LeaseHolder, public std::enable_shared_from_this<Client> {
   void EndRevokedOperations() override;
 
  private:
+  void ReleaseQueued() ABSL_LOCKS_EXCLUDED(mu_);
+
   Host& host_;
   const std::shared_ptr<const PeerSocket> connection_;
   const uint64_t id_;
@@ -78,6 +84,12 @@ class Client : public LeaseHolder, public std::enable_shared_from_this<Client> {
   absl::once_flag torn_down_;
   std::atomic<uint32_t> uncredited_ = 0;
   std::atomic<uint64_t> next_descriptor_id_ = 1;
+
+  absl::Mutex mu_;
+  // Only leases that the client holds get here, each once, so its quota bounds a flood of frames.
+  absl::flat_hash_set<LeaseId> queued_releases_ ABSL_GUARDED_BY(mu_);
+  uint32_t release_frames_ ABSL_GUARDED_BY(mu_) = 0;
+  bool releasing_ ABSL_GUARDED_BY(mu_) = false;
 
   ClientDomains domains_;
   Inbox inbox_;

@@ -1,5 +1,9 @@
 #include "daemon/service/event_queue.h"
 
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <climits>
 #include <utility>
 
 #include "base/packet.h"
@@ -47,6 +51,11 @@ void EventQueue::MarkEnded(Reason reason) {
   absl::MutexLock lock(&mu_);
   page().ended = static_cast<uint32_t>(reason);
   ++page().generation;
+}
+
+void EventQueue::MarkReleased(uint32_t frames) {
+  page().released = frames;
+  syscall(SYS_futex, &page().released, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 }
 
 }  // namespace rdmareg

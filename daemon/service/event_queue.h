@@ -57,6 +57,8 @@ class EventQueue {
 
   // Shows on the status page that all of the client's keys are dead.
   void MarkEnded(Reason reason) ABSL_LOCKS_EXCLUDED(mu_);
+  // Shows on the status page how many Release frames are done, and wakes those who wait for that.
+  void MarkReleased(uint32_t frames);
 
  private:
   proto::StatusPage& page() const { return *status_page_.As<proto::StatusPage>(); }

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cstring>
 #include <optional>
 #include <utility>
 
@@ -19,6 +20,7 @@ namespace rdmareg {
 namespace {
 
 constexpr std::chrono::seconds kHandshakeLimit(10);
+constexpr uint64_t kFeatures = proto::kFeatureDirect | proto::kFeatureReleaseFrames;
 
 class FdSocket : public EventLoop::Watcher, public std::enable_shared_from_this<FdSocket> {
  public:
@@ -74,11 +76,15 @@ class FdSocket : public EventLoop::Watcher, public std::enable_shared_from_this<
     if (const auto frame = proto::Parse<proto::Credit>(packet.bytes); frame && client_) {
       return client_->AddCredit(frame->count);
     }
+    if (const auto frame = proto::Parse<proto::Release>(packet.bytes);
+        frame && (features_ & proto::kFeatureReleaseFrames) != 0) {
+      return Release(frame->count, packet.bytes.subspan(sizeof *frame));
+    }
     if (const auto frame = proto::Parse<proto::Hello>(packet.bytes); frame && !client_) {
       return Welcome(*frame);
     }
     return Error(Reason::kProtocol, "a frame of %d bytes is not a whole %s frame",
-                 packet.bytes.size(), client_ ? "Descriptors or Credit" : "Hello");
+                 packet.bytes.size(), client_ ? "Descriptors, Credit or agreed Release" : "Hello");
   }
 
   absl::Status Welcome(const proto::Hello& hello) {
@@ -104,8 +110,9 @@ class FdSocket : public EventLoop::Watcher, public std::enable_shared_from_this<
     host_.clients.Add(client_);
     CancelTimer();
 
+    features_ = hello.features & kFeatures;
     proto::Welcome welcome{.protocol = protocol,
-                           .features = hello.features & proto::kFeatureDirect,
+                           .features = features_,
                            .epoch = host_.epoch,
                            .client = client_->id(),
                            .window = Inbox::kWindow};
@@ -127,6 +134,17 @@ class FdSocket : public EventLoop::Watcher, public std::enable_shared_from_this<
     }
     if (!timer_) ExpireLater();
     return client_->inbox().Deliver(frame.first_id, std::exchange(packet.fds, {}));
+  }
+
+  absl::Status Release(uint32_t count, std::span<const std::byte> payload) {
+    if (count > payload.size() / sizeof(LeaseId)) {
+      return Error(Reason::kProtocol, "a Release frame announces %d leases and carries %d", count,
+                   payload.size() / sizeof(LeaseId));
+    }
+    LeaseId ids[proto::kMaxReleaseIds];
+    std::memcpy(ids, payload.data(), count * sizeof(LeaseId));
+    client_->QueueRelease({ids, count});
+    return absl::OkStatus();
   }
 
   void ExpireLater() {
@@ -169,6 +187,7 @@ class FdSocket : public EventLoop::Watcher, public std::enable_shared_from_this<
   const std::shared_ptr<const PeerSocket> connection_;
   std::shared_ptr<Client> client_;
   std::optional<EventLoop::TimerId> timer_;  // For the handshake, then for the inbox.
+  uint64_t features_ = 0;
   bool ended_ = false;
 };
 

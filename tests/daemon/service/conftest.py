@@ -16,9 +16,9 @@ def cleanup(start_daemon):
 
 @pytest.fixture
 def connect(cleanup):
-    def make(daemon, tenant=None):
+    def make(daemon, tenant=None, features=0):
         directory = daemon.runtime_dir / "tenants" / tenant if tenant else daemon.client_dir
-        return cleanup.enter_context(contextlib.closing(WireClient(directory)))
+        return cleanup.enter_context(contextlib.closing(WireClient(directory, features)))
 
     return make
 

@@ -14,7 +14,8 @@ import grpc
 
 from tests.support import DEADLINE, ROOT
 
-HELLO, WELCOME, REFUSAL, DESCRIPTORS, CREDIT, NOTIFY = range(1, 7)
+HELLO, WELCOME, REFUSAL, DESCRIPTORS, CREDIT, NOTIFY, RELEASE = range(1, 8)
+RELEASE_FRAMES = 2
 LOCAL_WRITE, WRITE, READ, ATOMIC = 1, 2, 4, 8
 
 
@@ -79,15 +80,16 @@ class Refused(Exception):
 
 
 class WireClient:
-    def __init__(self, directory):
+    def __init__(self, directory, features=0):
         self.frames = dial(directory)
-        self.frames.send(hello())
+        self.frames.send(hello(features=features))
         welcome, pages, _, _ = socket.recv_fds(self.frames, 4096, 2)
         assert struct.unpack_from("=I", welcome) == (WELCOME,), welcome
-        _, _, _, self.epoch, self.id, self.window, _, token = struct.unpack("=IIQQQII32s", welcome)
+        self.features, self.epoch, self.id, self.window, token = struct.unpack(
+            "=8xQQQI4x32s", welcome)
         self.token = token.decode()
         self.pages = pages
-        self.liveness, self.status = (mmap.mmap(fd, 16, prot=mmap.PROT_READ) for fd in pages)
+        self.liveness, self.status = (mmap.mmap(fd, 24, prot=mmap.PROT_READ) for fd in pages)
         self.channel = channel(directory)
         self.stub = registry_pb2_grpc.RegistryStub(self.channel)
         self.metadata = [("rdmareg-token", self.token)]
@@ -122,6 +124,12 @@ class WireClient:
         (result,) = self.call("Release", leases=[lease_id]).results
         if result.reason:
             raise Refused(result)
+
+    def send_release(self, *lease_ids):
+        self.frames.send(struct.pack(f"=II{len(lease_ids)}Q", RELEASE, len(lease_ids), *lease_ids))
+
+    def released(self):
+        return struct.unpack_from("=I", self.status, 16)[0]
 
     def usage(self):
         return {usage.resource: usage.used for usage in self.call("Describe").usage}
