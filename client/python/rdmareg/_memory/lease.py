@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Callable, NamedTuple, TypeVar
 
 from .._gpu import order as _order
 from .._errors import Error
+from .._objects.guard import Guard
 from .._objects.layout import Layout
 from .._native import Sized, checked, declare, decode, encode
 from .options import LOCAL_WRITE, access_letters
@@ -60,6 +61,7 @@ _segments = checked("lease_segments", c_void_p, c_char_p, c_void_p, c_size_t, PO
 _hold_memory = checked("hold_memory", c_void_p, POINTER(c_void_p), POINTER(c_int))
 _free_hold = declare("memory_hold_free", None, c_void_p)
 _release_batch = checked("release_batch", POINTER(c_void_p), c_size_t)
+_invalidate = declare("lease_invalidate", None, c_void_p)
 _release_deferred = declare("release_deferred", None, c_void_p)
 
 _forks = 0
@@ -92,7 +94,10 @@ class Lease:
         self._born = _forks
         self._mutex = threading.RLock()
         self._borrowers = 0
-        self._length: int = self._info().length
+        self._length: int = getattr(owner, "length", self._info().length)
+        self._guard: Guard | None = getattr(owner, "guard", None)
+        if self._guard:
+            self._guard.watch(self)
 
     def __del__(self, release: Callable[..., None] = _release_deferred) -> None:
         if self._handle:
@@ -118,7 +123,7 @@ class Lease:
     def check(self) -> None:
         """Raises "stale" or "revoked" unless the keys are live."""
         with self._lock():
-            _check(self._live())
+            _check(self._usable())
 
     @property
     def valid(self) -> bool:
@@ -135,7 +140,7 @@ class Lease:
         while True:
             array = (_Segment * count.value)()
             with self._lock():
-                _segments(self._live(), name, array, len(array), byref(count))
+                _segments(self._usable(), name, array, len(array), byref(count))
             if count.value <= len(array):
                 return [segment.unpack() for segment in array[: count.value]]
 
@@ -245,6 +250,8 @@ class Lease:
         then copies into or out of a staged lease's twin, or makes writes visible to the GPU.
         """
         with borrow(self) as (handle,):
+            if self._guard and self._guard.skips_sync(direction):
+                return
             order = _order.native([self], stream, event, timeout)
             _order.sync(handle, direction, offset, length, order, timeout)
 
@@ -260,6 +267,19 @@ class Lease:
             raise Error("stale", "this lease has been released")
         return self._handle
 
+    def _usable(self) -> int:
+        """The handle, for a call that uses the memory or hands out its keys."""
+        if self._guard:
+            self._guard.check()
+        return self._live()
+
+    def _invalidate(self) -> None:
+        """The memory is being freed, so the library must copy nothing more to it or from it."""
+        if self._born == _forks:
+            with self._mutex:
+                if self._handle:
+                    _invalidate(self._handle)
+
     def _info(self) -> _Info:
         info = _Info()
         with self._lock():
@@ -269,7 +289,7 @@ class Lease:
     def _only_segment(self) -> Segment:
         segment = _Segment()
         with self._lock():
-            _segment(self._live(), None, byref(segment))
+            _segment(self._usable(), None, byref(segment))
         return segment.unpack()
 
 
@@ -280,7 +300,7 @@ def borrow(*leases: Lease) -> Iterator[list[int]]:
     try:
         for lease in leases:
             with lease._lock():
-                handles.append(lease._live())
+                handles.append(lease._usable())
                 lease._borrowers += 1
         yield handles
     finally:
@@ -304,6 +324,6 @@ def release(leases: Iterable[Lease]) -> None:
             for lease, handle in zip(idle, handles):
                 if not handle:
                     lease._handle = 0
-                    lease._owner = None
+                    lease._owner = lease._guard = None
         if len(idle) < len(ordered):
             raise Error("busy", "another thread is using the lease; release it after that call")

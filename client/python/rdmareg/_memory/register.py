@@ -49,10 +49,24 @@ _allocate = checked("allocate", c_void_p, c_size_t, *_TAIL)
 _register_batch = declare("register_batch", c_int32, c_void_p, POINTER(_Item), c_size_t)
 
 
-def _locate(memory: Any, options: RegisterOptions) -> tuple[Span, RegisterOptions]:
+class _Placeholder:
+    """A byte that is registered in the place of empty objects, so that their leases have keys."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._lease: Lease | None = None
+
+    def stand_in(self, span: Span) -> Span:
+        self._lease = self._lease or self._client.allocate(1, label="empty tensors")
+        return span._replace(pointer=self._lease.pointer or 0, owner=(span.owner, self._lease))
+
+
+def _locate(
+    memory: Any, options: RegisterOptions, placeholder: _Placeholder
+) -> tuple[Span, RegisterOptions]:
     span = span_of(memory, options.remote_write)
     if span.length == 0:
-        raise Error("range", "the object has length 0; there is nothing to register")
+        return placeholder.stand_in(span), options
     if options.may_stage_for_peers:  # Then registration fills the twin.
         _order.wait_for_current(span)
     return span, options.for_read_only_memory() if span.read_only else options
@@ -75,9 +89,9 @@ def _lease_of(client: Client, handle: int | None, span: Span | None = None) -> L
 
 
 def one(client: Client, memory: Any, options: RegisterOptions, function: Any = _register) -> Lease:
-    span, fitting = _locate(memory, options)
+    span, fitting = _locate(memory, options, _Placeholder(client))
     handle = c_void_p()
-    function(client._handle, span.pointer, span.length, fitting, byref(handle))
+    function(client._handle, span.pointer, span.length or 1, fitting, byref(handle))
     return _lease_of(client, handle.value, span)
 
 
@@ -107,6 +121,7 @@ def batch(client: Client, memories: Iterable[Any], options: RegisterOptions) -> 
     """One result for each item, in order."""
     located: list[Span | Error | None] = []
     items = []
+    placeholder = _Placeholder(client)
     for memory in memories:
         try:
             if isinstance(memory, FdRange):
@@ -114,8 +129,8 @@ def batch(client: Client, memories: Iterable[Any], options: RegisterOptions) -> 
                 item = _Item(fd=fd, offset=offset, length=length, options=ctypes.pointer(options))
                 located.append(None)
             else:
-                span, fitting = _locate(memory, options)
-                item = _Item(pointer=span.pointer, length=span.length, fd=-1)
+                span, fitting = _locate(memory, options, placeholder)
+                item = _Item(pointer=span.pointer, length=span.length or 1, fd=-1)
                 item.options = ctypes.pointer(fitting)
                 located.append(span)
             items.append(item)

@@ -25,6 +25,8 @@ class Layout(NamedTuple):
     @property
     def offset(self) -> int:
         """Of the first element, which only a negative stride moves from 0."""
+        if 0 in self.shape:
+            return 0
         return sum((1 - size) * step for size, step in zip(self.shape, self.strides) if step < 0)
 
     @property
@@ -37,18 +39,21 @@ class Layout(NamedTuple):
     @property
     def dense(self) -> bool:
         """Whether every byte within `length` belongs to an element."""
-        covered = self.itemsize
-        for step, size in sorted(self._axes()):
-            if step > covered:
-                return False
-            covered += (size - 1) * step
-        return True
+        return 0 in self.shape or not self._runs()[1]
 
     @property
     def contiguous(self) -> bool:
         """Whether it is dense and in C order."""
         packed = self.of(self.shape, None, self.itemsize).strides
         return all(size <= 1 or a == b for size, a, b in zip(self.shape, self.strides, packed))
+
+    def _runs(self) -> tuple[int, list[tuple[int, int]]]:
+        """The length of each run of bytes without a gap, and the axes along which it repeats."""
+        run, axes = self.itemsize, sorted(self._axes())
+        while axes and axes[0][0] <= run:
+            step, size = axes.pop(0)
+            run += (size - 1) * step
+        return run, axes
 
     def _axes(self) -> list[tuple[int, int]]:
         return [(abs(step), size) for size, step in zip(self.shape, self.strides) if size > 1]

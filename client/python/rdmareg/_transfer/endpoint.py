@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Callable
 from .._gpu import order as _order
 from .._errors import Error
 from .._memory.lease import Lease, borrow
+from .._objects.guard import expect_bytes
 from .._native import Sized, checked, declare, decode, encode, error_of, unsigned
 from .operations import Local, NativeOperation, NativePages, NativeSlice, NativeTransfer
 from .operations import Operation, Pages, Slice, _cancel, expect, native_pages, slices_of
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 MAX_NOTICE = 4096
 _NOTICES_PER_LEASE = 64
 
+_INBOUND = {OPCODES[name] for name in ("read", "receive", "compare_swap", "fetch_add")}
 _STATES = {0: "unconnected", 1: "connected", 2: "failed"}
 _SIZES = ["port", "gid_index", "path_mtu", "max_gather", "max_message"]
 _SIZES += ["send_entries", "receive_entries"]
@@ -258,6 +260,9 @@ class Endpoint:
         offset: int = 0, immediate: int = 0, operand: int = 0, swap: int = 0
     ) -> Operation:
         slices = slices_of(local)
+        for lease, start, length in slices:
+            if lease._guard and lease._guard.partial:
+                lease._guard.admit(start, length)
         array = (NativeSlice * len(slices))(*(NativeSlice(None, *part[1:]) for part in slices))
         native = NativeOperation(
             opcode=OPCODES[name],
@@ -283,6 +288,11 @@ class Endpoint:
             notice_length=len(notice or b""),
         )
         leases = [expect(pages.lease, Lease) for pages in lists]
+        for lease, pages in zip(leases, array):
+            if lease._guard and lease._guard.partial:
+                for i in range(pages.count):
+                    length = pages.lengths[i] if pages.lengths else pages.page_bytes
+                    lease._guard.admit(pages.local_offsets[i], length)
         return self._launch(_post_transfer, native, array, leases, **options)
 
     def _launch(
@@ -299,6 +309,8 @@ class Endpoint:
         record = Record(next(_numbers), unsigned(tag, "the tag"), native.opcode, leases, _finish)
         if signalled and native.opcode != OPCODES["receive"] and self._unsignalled:
             record.finish = self._forgetter(record.number)
+        if native.opcode in _INBOUND:
+            record.arrival = expect_bytes(leases)
         native.tag = record.number
         self.queue._records[record.number] = record
         try:

@@ -169,6 +169,8 @@ class Operation:
     def _take(self, timeout_ms: int) -> None:
         record, queue = self._record, self._endpoint.queue
         native = NativeCompletion()
+        if arrival := record.arrival:
+            arrival.check()
         try:
             _await(self._endpoint._handle, record.number, native, timeout_ms)
         except Error as error:

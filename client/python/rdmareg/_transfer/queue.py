@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Callable, TypeVar
 
 from .._errors import Error
+from .._objects.guard import Arrival, check_arrivals
 from .._native import checked, declare, error_of, unsigned
 from .._gpu.order import milliseconds
 
@@ -87,6 +88,7 @@ class Record:
     # Runs when the completion is taken, and returns its notice.
     finish: Callable[[NativeCompletion], bytes | None] | None = None
     completion: Completion | None = None
+    arrival: Arrival | None = None
 
 
 _create = checked("queue_create", c_void_p, c_uint32, POINTER(c_void_p))
@@ -138,6 +140,7 @@ class Queue:
     def _take(self, function: Callable[..., None], *timeout: int) -> dict[int, Completion]:
         batch, count = (NativeCompletion * _BATCH)(), c_size_t()
         taken = self._taken  # If Ctrl-C comes as C returns, they wait there for the next call.
+        check_arrivals()
         try:
             function(self._handle, batch, len(batch), count, *timeout)
             taken = {}
@@ -152,17 +155,20 @@ class Queue:
 
     def _resolve(self, native: NativeCompletion) -> Completion:
         record = self._records.pop(native.tag, None) or Record(0, 0, 0, None)
+        error = error_of(native.reason, native.message) if native.reason else None
+        if record.arrival and (error is None or error.reason == "stale"):
+            error = record.arrival.check() or error
         record.completion = Completion(
             tag=record.tag,
             endpoint=native.endpoint,
             operation=_OPCODE_NAMES.get(native.opcode, "unknown"),
             length=native.bytes,
-            error=error_of(native.reason, native.message) if native.reason else None,
+            error=error,
             immediate=native.immediate if native.flags & _IMMEDIATE else None,
             by_write=native.by_write,
             notice=record.finish(native) if record.finish else None,
         )
-        record.holds = record.finish = None
+        record.holds = record.finish = record.arrival = None
         return record.completion
 
     def _within(self, timeout: float | None, call: Callable[..., _T], *arguments: Any) -> _T:
