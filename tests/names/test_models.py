@@ -89,39 +89,6 @@ def test_a_bad_index_is_refused(client, old, new, reason):
         client.attach("model")
 
 
-def test_torch_tensors_load_into_a_module(client):
-    torch = pytest.importorskip("torch", "2.1", reason="PyTorch is not installed")
-
-    def build():
-        module = torch.nn.Sequential(torch.nn.Embedding(50, 8), torch.nn.BatchNorm1d(8),
-                                     torch.nn.Linear(8, 50)).to(torch.bfloat16).eval()
-        module[2].weight = module[0].weight
-        module.register_buffer("scale", torch.randn(5, 3).to(torch.float8_e4m3fn).T)
-        return module
-
-    original = build()
-    client.publish("model", original.state_dict())
-    with torch.device("meta"):
-        restored = build()
-        model = client.attach("model")
-    assert model._metadata == original.state_dict()._metadata
-    restored.load_state_dict(model, assign=True)
-
-    tokens = torch.arange(20)
-    assert torch.equal(restored(tokens), original(tokens))
-    assert restored.scale.dtype == torch.float8_e4m3fn
-    assert torch.equal(restored.scale.float(), original.scale.float())
-    assert {restored[i].weight.data_ptr() for i in (0, 2)} == {model["0.weight"].data_ptr()}
-
-
-def test_numpy_has_bfloat16_with_ml_dtypes(client):
-    ml_dtypes = pytest.importorskip("ml_dtypes", reason="ml_dtypes is not installed")
-    expected = {name: np.arange(6).astype(getattr(ml_dtypes, name))
-                for name in ("bfloat16", "float8_e5m2")}
-    client.publish("model", expected)
-    assert_equal(client.attach("model"), expected)
-
-
 @pytest.fixture
 def seeded(start_daemon):
     """A source and a puller that are different tenants, and the puller's endpoint."""

@@ -23,7 +23,7 @@ from ._transfer.operations import Operation, Pages
 from ._transfer.peers import Address, Remote
 from ._transfer.queue import Completion, Queue
 from ._memory.register import FdRange
-from ._objects.tensors import GpuArray
+from ._objects.gpu_array import GpuArray
 
 __version__ = _version()
 

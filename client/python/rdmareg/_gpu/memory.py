@@ -11,6 +11,8 @@ from .topology import number
 from .._memory.lease import Lease
 from .._native import checked, declare, unsigned
 from .._memory.options import RegisterOptions, register_options
+from .._objects.gpu_array import Exportable
+from .._objects.layout import Layout
 from .._objects.span import DEFAULT_STREAM, span_of
 
 if TYPE_CHECKING:
@@ -38,8 +40,8 @@ def _end_with(owner: object, destroy: Callable[..., Any], *arguments: int) -> No
     weakref.finalize(owner, lambda: os.getpid() == pid and destroy(*arguments)).atexit = False
 
 
-class Memory:
-    """Bytes on a GPU, which `register`, PyTorch and CuPy accept. A slice is a view.
+class Memory(Exportable):
+    """Bytes on a GPU, which `register`, PyTorch, CuPy and JAX accept. A slice is a view.
 
     Made directly, it names memory that something else owns, and keeps `owner` alive.
     """
@@ -66,6 +68,9 @@ class Memory:
 
     def __repr__(self) -> str:
         return f"<rdmareg.gpu.Memory of {self.length} bytes at {self.pointer:#x}>"
+
+    def _elements(self) -> tuple[int, Layout, str]:
+        return self.pointer, Layout((self.length,), (1,), 1), "uint8"
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:

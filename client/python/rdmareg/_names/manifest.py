@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import ctypes
 import json
 import re
@@ -10,6 +11,7 @@ import struct
 import sys
 import time
 import zlib
+from collections.abc import Sequence
 from ctypes import POINTER, c_char_p, c_uint64, c_void_p
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Union
@@ -17,7 +19,7 @@ from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Union
 from . import model as _model
 from . import buffers as _named
 from .._errors import Error
-from .._memory.lease import release
+from .._memory.lease import Lease, release
 from .buffers import Gpu, NamedLease
 from .._native import checked, declare, encode, unsigned
 from .._transfer.peers import Remote, _remote_serialize, _serialize, as_bytes
@@ -25,6 +27,7 @@ from .._transfer.peers import Remote, _remote_serialize, _serialize, as_bytes
 if TYPE_CHECKING:
     from .._client import Client
     from .._transfer.endpoint import Endpoint
+    from .._transfer.operations import Operation
 
 # Called with the bytes that have arrived and their total. True prints them; None does if standard
 # error is a terminal.
@@ -33,6 +36,8 @@ Progress = Union[Callable[[int, int], object], bool, None]
 _FORMAT = 1
 _HEADER = re.compile(rb"rdmareg-manifest (\d{1,9}) (.*)", re.DOTALL)
 _STAMP = struct.Struct("<QQ")
+_SCRATCH_BYTES = max(_STAMP.size, len(_model.INDEX_FAMILY))
+_GRACE_SECONDS = 2.0
 
 
 class _Keys(ctypes.Structure):
@@ -159,6 +164,16 @@ def _meter(name: str) -> Callable[[int, int], None]:
     return show
 
 
+def _released(leases: Sequence[Lease]) -> bool:
+    try:
+        release(leases)
+    except Error as error:
+        if error.reason == "busy":
+            return False
+        raise
+    return True
+
+
 class Pull:
     """Reads what a manifest describes, through an endpoint that is connected to its host."""
 
@@ -169,6 +184,8 @@ class Pull:
         self._manifest = manifest
         self._endpoint = endpoint
         self._timeout = timeout
+        self._scratch: Lease | None = None
+        self._reading: Operation | None = None  # The latest read.
 
     def run(
         self, name: str, access: str, to: Gpu, progress: Progress, chunk: int, **options: Any
@@ -178,13 +195,17 @@ class Pull:
         if progress is True or (progress is None and sys.stderr and sys.stderr.isatty()):
             progress = _meter(name)
         manifest = self._manifest
-        self._check_stamp()
         options = {"devices": self._endpoint.device, "metadata": manifest.metadata, **options}
-        leases = _model.allocate(self._client, name, self._placement(to), access, **options)
+        leases: list[NamedLease] = []
         try:
+            self._scratch = self._client.allocate(_SCRATCH_BYTES, devices=self._endpoint.device)
+            self._check_stamp()
+            _model.allocate(leases, self._client, name, self._placement(to), access, **options)
             done = 0
             for lease, part in zip(leases, manifest.parts):
                 for offset in range(0, lease.length, chunk):
+                    # A read with a key that has ended would make both endpoints fail.
+                    self._check_stamp()
                     length = min(chunk, lease.length - offset)
                     self._read((lease, offset, length), part.remote, offset)
                     done += length
@@ -192,11 +213,13 @@ class Pull:
                         progress(done, manifest.length)
             self._check_stamp()
             leases[0].commit()
-        except BaseException:
-            self._discard(leases)
+            release([*leases[1:], self._scratch])
+            return leases[0]
+        except BaseException as error:
+            with contextlib.suppress(Error):
+                self._withdraw([lease for lease in [*leases, self._scratch] if lease], error)
+            _model.abandon(leases, error)
             raise
-        release(leases[1:])
-        return leases[0]
 
     def _placement(self, to: Gpu) -> list[tuple[Gpu, int]]:
         """By default the source's first GPU becomes our GPU 0, its second our GPU 1, and so on."""
@@ -216,26 +239,39 @@ class Pull:
             raise self._stale("it has been replaced or removed")
 
     def _peek(self, remote: Remote, length: int) -> bytes:
-        scratch = self._client.allocate(min(length, remote.length), devices=self._endpoint.device)
-        self._read(scratch, remote, 0)
-        return bytes(scratch.memory)
+        assert self._scratch
+        length = min(length, remote.length)
+        self._read((self._scratch, 0, length), remote, 0)
+        return bytes(self._scratch.memory[:length])
 
     def _read(self, local: Any, remote: Remote, offset: int) -> None:
         try:
-            self._endpoint.read(local, remote, offset, timeout=self._timeout).wait(self._timeout)
+            self._reading = self._endpoint.read(local, remote, offset, timeout=self._timeout)
+            self._reading.wait(self._timeout)
         except Error as error:
             if error.reason == "remote_access":
                 raise self._stale("it refuses the keys, so the endpoints must connect again")
             raise Error(error.reason, f"the pull has committed nothing: {error.message}") from None
 
-    def _discard(self, leases: list[NamedLease]) -> None:
-        """Frees the name at once, for another try."""
-        try:
-            release(leases)
-        except Error as error:
-            if error.reason == "busy":  # A read has not ended, and only a reset takes it back.
+    def _withdraw(self, leases: Sequence[Lease], cause: BaseException) -> None:
+        """Releases leases that a read may still have, so that the name is free for another try.
+
+        Only a reset takes a read back from the NIC, and that costs the connection. So a read that
+        has not yet outlasted its timeout is given a moment to end by itself.
+        """
+        late = isinstance(cause, Error) and cause.reason == "timeout"
+        deadline = time.monotonic() + (0 if late else _GRACE_SECONDS)
+        if self._reading:
+            with contextlib.suppress(Error):
+                self._reading.cancel()
+        while not _released(leases):
+            if time.monotonic() >= deadline:
                 self._endpoint.reset()
                 release(leases)
+                break
+            time.sleep(0.005)
+        if self._reading:  # Its completion is not for the program's queue.
+            self._reading.wait(0)
 
     def _stale(self, why: str) -> Error:
         name = self._manifest.name

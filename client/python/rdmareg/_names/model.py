@@ -6,20 +6,24 @@ The index is INDEX_MAGIC and JSON; docs/names.md has its fields.
 from __future__ import annotations
 
 import collections
+import contextlib
 import ctypes
 import json
 import sys
+import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from .._gpu import memory as _gpu_memory
-from . import buffers as _named
-from .._gpu import order as _order
-from .._objects import tensors as _tensors
 from .._errors import Error
-from .._objects.layout import Layout
+from .._gpu import memory as _gpu_memory
+from .._gpu import order as _order
 from .._memory.lease import release
+from .._objects import tensors as _tensors
+from .._objects.host_part import HostPart
+from .._objects.layout import Layout
+from .._objects.span import Span
+from . import buffers as _named
 from .buffers import Gpu, NamedLease
 
 if TYPE_CHECKING:
@@ -81,11 +85,11 @@ def _sources(state_dict: Mapping[str, Any]) -> dict[str, _tensors.Source]:
     for key, value in state_dict.items():
         try:
             source = _tensors.take_apart(value)
+            if not source.span.layout.dense:
+                view = (source.span.pointer, source.span.layout, *source[1:])
+                source = copies[view] = copies.get(view) or _tensors.without_gaps(value, source)
         except Error as error:
             raise Error(error.reason, f"cannot publish {key!r}: {error.message}") from None
-        if source.span.length and not source.span.layout.dense:
-            view = (source.span.pointer, source.span.layout, *source[1:])
-            source = copies[view] = copies.get(view) or _tensors.without_gaps(value, source)
         sources[key] = source
     return sources
 
@@ -105,6 +109,10 @@ def _runs(sources: dict[str, _tensors.Source]) -> list[_Run]:
         runs[-1].end = max(runs[-1].end, start + source.span.length)
         runs[-1].sources[key] = source
     return runs
+
+
+def _alignment(span: Span) -> int:
+    return min(span.layout.itemsize & -span.layout.itemsize, _ALIGNMENT)
 
 
 def _await_writers(sources: dict[str, _tensors.Source]) -> None:
@@ -129,8 +137,8 @@ def publish(
         at = sizes.setdefault(place, 0)
         part = list(sizes).index(place)
         # Where tensors of different types overlap, each must stay aligned to its own.
-        itemsize = max(source.span.layout.itemsize for source in run.sources.values())
-        skew = run.start % min(itemsize & -itemsize, _ALIGNMENT)
+        widest = max((source.span for source in run.sources.values()), key=_alignment)
+        skew = (run.start - widest.pointer) % _alignment(widest)
         size = -(-max(skew + run.end - run.start, 1) // _ALIGNMENT) * _ALIGNMENT
         for key, (span, framework, dtype, _) in run.sources.items():
             first = skew + span.pointer - run.start + span.layout.offset if span.length else 0
@@ -147,8 +155,9 @@ def publish(
         "modules": getattr(state_dict, "_metadata", None),
     }
     text = INDEX_MAGIC + json.dumps(index, separators=(",", ":"), default=lambda _: None).encode()
-    leases = allocate(client, name, [*sizes.items(), (None, len(text))], access, **options)
+    leases: list[NamedLease] = []
     try:
+        allocate(leases, client, name, [*sizes.items(), (None, len(text))], access, **options)
         leases[-1].memory[:] = text
         _await_writers(sources)
         for run, part, offset in copies:
@@ -157,43 +166,66 @@ def publish(
                 ctypes.memmove(target, run.start, run.end - run.start)
             elif run.end > run.start:
                 _gpu_memory._copy(target, run.start, run.end - run.start, None)
-        model = _assemble(leases, None)
-        leases[0].commit()
-        return model
-    except BaseException:
-        release(leases)
+        return _commit(_assemble(leases, None))
+    except BaseException as error:
+        abandon(leases, error)
         raise
+
+
+def _commit(model: Model) -> Model:
+    model.leases[0].commit()
+    return model
 
 
 def allocate(
-    client: Client, name: str, parts: list[tuple[Gpu, int]], access: str, **options: Any
-) -> list[NamedLease]:
-    """A draft with all of these parts, or nothing."""
+    leases: list[NamedLease],
+    client: Client,
+    name: str,
+    parts: list[tuple[Gpu, int]],
+    access: str,
+    **options: Any,
+) -> None:
+    """Makes a draft. Each part goes into the caller's list at once, so that Ctrl-C loses none."""
     place, size = parts[0]
-    leases = [_named.create(client, name, size, _named.name_options(access, gpu=place, **options))]
-    try:
-        for place, size in parts[1:]:
-            leases.append(leases[0].add_part(size, place))
-        return leases
-    except BaseException:
+    settings = _named.name_options(access, gpu=place, **options)
+    leases.append(_named.create(client, name, size, settings))
+    for place, size in parts[1:]:
+        leases.append(leases[0].add_part(size, place))
+
+
+def abandon(leases: list[NamedLease], cause: BaseException) -> None:
+    """Gives back all that a failed call had taken, even if the program keeps the exception."""
+    if not isinstance(cause, Exception):
+        # Ctrl-C can come while only an interrupted function has a lease or a mapping.
+        traceback.clear_frames(cause.__traceback__)
+    with contextlib.suppress(Error):  # The cause matters more, and a dropped lease ends anyway.
         release(leases)
-        raise
+    leases.clear()
 
 
 def attach(client: Client, name: str, wait: float, writable: bool, framework: str | None) -> Model:
     if framework not in (None, *_tensors.FRAMEWORKS):
         raise Error("invalid", f"the framework is {framework!r}; use 'torch' or 'numpy'")
-    first = _named.open_part(client, name, wait=wait, writable=writable)
-    leases = [first]
+    leases: list[NamedLease] = []
     try:
-        for part in range(1, len(first.info.parts)):
+        leases.append(_named.open_part(client, name, wait=wait, writable=writable))
+        version = leases[0].version
+        for part in range(1, len(leases[0].info.parts)):
             leases.append(
-                _named.open_part(client, name, writable=writable, version=first.version, part=part)
+                _named.open_part(client, name, writable=writable, version=version, part=part)
             )
         return _assemble(leases, framework)
-    except BaseException:
-        release(leases)
+    except BaseException as error:
+        abandon(leases, error)
         raise
+
+
+def _part(lease: NamedLease, leases: list[NamedLease]) -> _tensors.Part:
+    """Whichever part a tensor is in, it holds the whole name."""
+    memory = lease.memory
+    if lease.gpu is None:
+        return HostPart(memory, leases)
+    return _gpu_memory.Memory(memory.pointer, memory.length, (memory, leases))
 
 
 def _assemble(leases: list[NamedLease], framework: str | None) -> Model:
@@ -209,18 +241,21 @@ def _assemble(leases: list[NamedLease], framework: str | None) -> Model:
         index = json.loads(bytes(text[len(INDEX_MAGIC):]))
         if index["byte_order"] != sys.byteorder:
             raise Error("unsupported", f"{name} is from a host of the other byte order")
-        memories = [lease.memory for lease in leases]
-        blocks = [
-            _tensors.Block(memories[at["part"]][at["offset"]:][: at["length"]], leases)
-            for at in index["blocks"]
-        ]
+        parts = [_part(lease, leases) for lease in leases]
+        blocks = collections.defaultdict[int, dict[str, _tensors.Stored]](dict)
         for key, about in index["tensors"].items():
             layout = Layout.of(about["shape"], about["strides"], about["itemsize"])
-            model[key] = blocks[about["block"]].tensor(
+            blocks[about["block"]][key] = _tensors.Stored(
                 framework or about["framework"], about["dtype"], about["offset"], layout
             )
+        model.update(dict.fromkeys(index["tensors"]))  # This fixes their order.
+        for number, stored in blocks.items():
+            at = index["blocks"][number]
+            part = parts[at["part"]]
+            model.update(_tensors.put_together(part, at["offset"], at["length"], stored))
         if index["modules"] is not None:
             model._metadata = index["modules"]  # load_state_dict reads the modules' versions here.
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+    except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError,
+            ValueError) as error:
         raise Error("invalid", f"the index of {name} is damaged ({error}); publish it again")
     return model

@@ -1,9 +1,10 @@
-"""Reads a DLPack capsule. We never consume one: it keeps the memory for as long as it lives."""
+"""Reads and makes DLPack capsules. We never consume one: it keeps the memory while it lives."""
 
 from __future__ import annotations
 
 import ctypes
 from ctypes import POINTER, c_char_p, c_int, c_int32, c_int64, c_uint64, c_void_p, py_object
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from .._errors import Error
@@ -12,6 +13,24 @@ from .layout import Layout
 _HOST_DEVICES = {1, 3, 11}  # Ordinary, and pinned by CUDA or by ROCm.
 # By device type (CUDA, ROCm, CUDA managed), the number that stands for the default stream.
 _DEFAULT_STREAMS = {2: 1, 10: 0, 13: 1}
+GPU_DEVICES = {"cuda": 2, "hip": 10}
+# DLDataTypeCode, by NumPy's name for a type, or by that name without its number of bits.
+_TYPE_CODES = {
+    "int": 0,
+    "uint": 1,
+    "float": 2,
+    "bfloat": 4,
+    "complex": 5,
+    "bool": 6,
+    "float8_e3m4": 7,
+    "float8_e4m3": 8,
+    "float8_e4m3b11fnuz": 9,
+    "float8_e4m3fn": 10,
+    "float8_e4m3fnuz": 11,
+    "float8_e5m2": 12,
+    "float8_e5m2fnuz": 13,
+    "float8_e8m0fnu": 14,
+}
 _READ_ONLY = 1
 _COPIED = 2
 
@@ -88,3 +107,33 @@ def export(producer: Any) -> Export:
     layout = Layout.of(tensor.shape[:rank], strides, itemsize)
     pointer = (tensor.data or 0) + tensor.byte_offset
     return Export(pointer, layout, bool(flags & _READ_ONLY), capsule)
+
+
+def wrap(
+    first: int, device: tuple[int, int], dtype: str, layout: Layout, versioned: bool, owner: Any
+) -> Any:
+    """A capsule that keeps `owner` alive. `dtype` is NumPy's name."""
+    bits = 8 * layout.itemsize
+    code = _TYPE_CODES.get(dtype, _TYPE_CODES.get(dtype.removesuffix(str(bits))))
+    if code is None or any(step % layout.itemsize for step in layout.strides):
+        raise BufferError(f"DLPack cannot describe {dtype} with strides of {layout.strides} bytes")
+    strides = [step // layout.itemsize for step in layout.strides]
+    flags = 0 if versioned else None
+    return _capsule(first, device, (code, bits, 1), layout.shape, strides, flags, owner)
+
+
+def _capsule(
+    first: int, device: tuple[int, int], kind: tuple[int, int, int], shape: tuple[int, ...],
+    strides: list[int], flags: int | None, owner: Any
+) -> Any:
+    """NumPy supplies the capsule, since its deleter is safe on any thread. It reads no element."""
+    import numpy
+
+    interface = {"version": 3, "data": (first, False), "typestr": "|u1", "shape": shape}
+    interface["strides"] = tuple(strides)
+    array = numpy.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+    capsule = array.__dlpack__()
+    tensor = _Tensor.from_address(_contents(capsule, b"dltensor"))
+    tensor.device[:] = device
+    tensor.code, tensor.bits, tensor.lanes = kind
+    return capsule

@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
-import ctypes
 import importlib
+import re
 import sys
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from operator import attrgetter
+from typing import Any, NamedTuple, Union
 
 from .._errors import Error
 from .._gpu.memory import Memory
-from .layout import Layout
 from .._gpu.order import gpu_at
-from .span import Span, span_of
+from . import dlpack as _dlpack
+from .gpu_array import GpuArray
+from .host_part import HostPart
+from .layout import Layout
+from .span import Span, is_instance, span_of
 
 FRAMEWORKS = ("torch", "numpy")
+
+Part = Union[HostPart, Memory]
+
+_SUB_BYTE_TYPES = re.compile(r"u?int[124]$|float[46]_")
 
 
 class Source(NamedTuple):
@@ -23,20 +32,13 @@ class Source(NamedTuple):
     gpu: int | None
 
 
-class GpuArray:
-    """An array in GPU memory that is not PyTorch's. `cupy.asarray` takes it without a copy."""
+class Stored(NamedTuple):
+    """A tensor in a block. `first` is the offset of its first element."""
 
-    def __init__(self, memory: Memory, first: int, layout: Layout, dtype: Any) -> None:
-        self.memory = memory[first - layout.offset:][: layout.length]
-        self.shape = layout.shape
-        self.dtype = dtype
-        self.__cuda_array_interface__ = {
-            **memory.__cuda_array_interface__,
-            "data": (memory.pointer + first, False),
-            "shape": layout.shape,
-            "strides": None if layout.contiguous else layout.strides,
-            "typestr": dtype.str,
-        }
+    framework: str
+    dtype: str
+    first: int
+    layout: Layout
 
 
 def _module(name: str, why: str) -> Any:
@@ -56,7 +58,7 @@ def _numpy_name(dtype: Any) -> str:
 
 def _numpy_type(name: str) -> Any:
     numpy = _module("numpy", "an array")
-    if name.startswith(("bfloat", "float8_", "float6_", "float4_", "int4", "uint4")):
+    if name.startswith(("bfloat", "float8_")) or _SUB_BYTE_TYPES.match(name):
         _module("ml_dtypes", f"a NumPy array of {name}")
     dtype = numpy.dtype(name)
     _numpy_name(dtype)
@@ -64,79 +66,108 @@ def _numpy_type(name: str) -> Any:
 
 
 def take_apart(value: Any) -> Source:
-    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
-    if torch and isinstance(value, torch.Tensor):
+    if is_instance(value, "torch", "Tensor"):
         if value.is_quantized:
             raise Error("unsupported", "it is quantized; publish its integers and scales")
-        span = span_of(value.detach().resolve_conj().resolve_neg())
+        lazy = value.is_conj() or value.is_neg()
+        span = span_of(value.detach().resolve_conj().resolve_neg() if lazy else value)
         gpu = value.device.index if value.is_cuda else None
         return Source(span, "torch", str(value.dtype).rpartition(".")[2], gpu)
-    if numpy and isinstance(value, (numpy.ndarray, numpy.generic)):
+    if is_instance(value, "numpy.ma", "MaskedArray") and value.mask.any():
+        raise Error("unsupported", "it is masked; publish its data and its mask")
+    if is_instance(value, "numpy", "ndarray") or is_instance(value, "numpy", "generic"):
         dtype = _numpy_name(value.dtype)
-        # The buffer protocol has no word for some types.
-        raw = numpy.asarray(value).view(f"V{value.dtype.itemsize}")
-        return Source(span_of(raw), "numpy", dtype, None)
+        return Source(span_of(sys.modules["numpy"].asarray(value)), "numpy", dtype, None)
+    if is_instance(value, "jax", "Array"):
+        return _take_jax_apart(value)
     if interface := getattr(value, "__cuda_array_interface__", None):
         span = span_of(value)
-        dtype = _numpy_name(getattr(value, "dtype", None) or _numpy_type(interface["typestr"]))
+        own = is_instance(getattr(value, "dtype", None), "numpy", "dtype")
+        dtype = _numpy_name(value.dtype if own else _numpy_type(interface["typestr"]))
         return Source(span, "numpy", dtype, gpu_at(span.pointer))
     raise Error("invalid", f"a {type(value).__name__} is not a tensor or an array; leave it out")
+
+
+def _take_jax_apart(array: Any) -> Source:
+    if not array.is_deleted():
+        if _SUB_BYTE_TYPES.match(array.dtype.name):  # JAX packs these, and NumPy does not.
+            return take_apart(sys.modules["numpy"].asarray(array))
+        if len(devices := array.devices()) > 1 and array.is_fully_addressable:
+            array = sys.modules["jax"].device_put(array, min(devices, key=attrgetter("id")))
+    span = span_of(array)
+    gpu = gpu_at(span.pointer) if _dlpack.on_gpu(array) else None
+    return Source(span, "numpy", _numpy_name(array.dtype), gpu)
 
 
 def without_gaps(value: Any, source: Source) -> Source:
     """A copy of a view, so that what lies between its elements is not published."""
     if source.framework == "torch":
         return take_apart(value.detach().contiguous())
-    return take_apart(value.copy()) if hasattr(value, "copy") else source
+    if not hasattr(value, "copy"):
+        raise Error("invalid", "it has gaps, and no copy() to pack it with; pass a contiguous copy")
+    return take_apart(value.copy())
 
 
-class Block:
-    """The bytes behind one tensor, or behind several that share memory."""
-
-    def __init__(self, memory: Any, keep: object) -> None:
-        """`memory` is a memoryview or a gpu.Memory. The tensors keep it and `keep` alive."""
-        self._read_only = False
-        self._torch_bytes: Any = None
-        if isinstance(memory, Memory):
-            self._memory: Any = Memory(memory.pointer, memory.length, (memory, keep))
+def put_together(
+    part: Part, offset: int, length: int, tensors: Mapping[str, Stored]
+) -> dict[str, Any]:
+    """The tensors of a block, which is a range of a part. Each of them keeps the part alive."""
+    if not 0 <= offset <= len(part) - length:
+        raise ValueError("a block leaves its buffer")
+    made, for_torch = {}, {}
+    for key, stored in tensors.items():
+        layout = stored.layout
+        if not 0 <= stored.first - layout.offset <= length - layout.length:
+            raise ValueError("a tensor leaves its block")
+        stored = stored._replace(first=offset + stored.first)
+        if stored.framework == "torch":
+            for_torch[key] = stored
         else:
-            # PyTorch takes only buffers that claim to be writable.
-            self._memory = (ctypes.c_ubyte * len(memory)).from_address(span_of(memory).pointer)
-            vars(self._memory)["owners"] = (memory, keep)
-            self._read_only = memory.readonly
+            made[key] = _array(part, stored)
+    return {**made, **_torch_tensors(part, for_torch)} if for_torch else made
 
-    def tensor(self, framework: str, dtype: str, first: int, layout: Layout) -> Any:
-        """`first` is the offset of the first element."""
-        start = first - layout.offset
-        if layout.length and not 0 <= start <= len(self._memory) - layout.length:
-            raise ValueError("a tensor leaves its buffer")
-        return (self._torch if framework == "torch" else self._numpy)(dtype, first, layout)
 
-    def _numpy(self, name: str, first: int, layout: Layout) -> Any:
-        dtype = _numpy_type(name)
-        if dtype.itemsize != layout.itemsize:
-            raise ValueError(f"{name} does not have {layout.itemsize} bytes")
-        if isinstance(self._memory, Memory):
-            return GpuArray(self._memory, first, layout, dtype)
-        ndarray = sys.modules["numpy"].ndarray
-        array = ndarray(layout.shape, dtype, self._memory, first, layout.strides)
-        array.flags.writeable = not self._read_only
-        return array
+def _array(part: Part, stored: Stored) -> Any:
+    dtype, layout = _numpy_type(stored.dtype), stored.layout
+    if dtype.itemsize != layout.itemsize:
+        raise ValueError(f"{stored.dtype} does not have {layout.itemsize} bytes")
+    if isinstance(part, Memory):
+        return GpuArray(part, stored.first, layout, dtype)
+    view = part.view(stored.first - layout.offset, layout.length or 1)
+    array = sys.modules["numpy"].ndarray(layout.shape, dtype, view, layout.offset, layout.strides)
+    array.flags.writeable = not part.read_only
+    return array
 
-    def _torch(self, name: str, first: int, layout: Layout) -> Any:
-        torch = sys.modules.get("torch") or _module("torch", "a tensor")
+
+def _torch_tensors(part: Part, tensors: Mapping[str, Stored]) -> dict[str, Any]:
+    """They share a storage with no byte to spare, since safetensors saves no other."""
+    torch = sys.modules.get("torch") or _module("torch", "a tensor")
+    # Naming the device keeps a default one, such as "meta", from causing a copy.
+    device = torch.device(f"cuda:{gpu_at(part.pointer)}" if isinstance(part, Memory) else "cpu")
+
+    def storage_at(start: int, length: int) -> Any:
+        if isinstance(part, HostPart):
+            return part.storage(start, length)
+        return torch.as_tensor(part[start:start + length], device=device).untyped_storage()
+
+    bounds = [(t.first, t.first + t.layout.length) for t in tensors.values() if t.layout.length]
+    start = min((first for first, _ in bounds), default=0)
+    shared = storage_at(start, max(end for _, end in bounds) - start) if bounds else None
+    made = {}
+    for key, (_, name, first, layout) in tensors.items():
         dtype = getattr(torch, name, None)
         if not isinstance(dtype, torch.dtype):
-            raise Error("unsupported", f"this PyTorch has no type {name}; upgrade it")
-        if any(step < 0 or step % layout.itemsize for step in (first, *layout.strides)):
+            raise Error("unsupported", f"this PyTorch has no type {name}; upgrade it, or use NumPy")
+        if dtype.itemsize != layout.itemsize:
+            raise ValueError(f"{name} does not have {layout.itemsize} bytes")
+        if not layout.length:
+            made[key] = torch.empty(layout.shape, dtype=dtype, device=device)
+            continue
+        axes = zip(layout.shape, layout.strides)
+        if any(size > 1 and (step < 0 or step % layout.itemsize) for size, step in axes):
             raise Error("unsupported", "PyTorch cannot express an array's strides; use NumPy")
-        if self._torch_bytes is None:
-            if isinstance(self._memory, Memory):
-                # Naming the device keeps a default one, such as "meta", from causing a copy.
-                device = torch.device("cuda", gpu_at(self._memory.pointer))
-                self._torch_bytes = torch.as_tensor(self._memory, device=device)
-            else:
-                self._torch_bytes = torch.frombuffer(self._memory, dtype=torch.uint8)
-        strides = [step // layout.itemsize for step in layout.strides]
-        elements = self._torch_bytes.view(dtype)
-        return elements.as_strided(layout.shape, strides, first // layout.itemsize).detach()
+        strides = [abs(step) // layout.itemsize for step in layout.strides]
+        index, misaligned = divmod(first - start, layout.itemsize)
+        place = (storage_at(first, layout.length), 0) if misaligned else (shared, index)
+        made[key] = torch.empty(0, dtype=dtype, device=device).set_(*place, layout.shape, strides)
+    return made
