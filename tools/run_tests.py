@@ -16,9 +16,10 @@ from xml.etree import ElementTree
 
 import sanitizers
 
-PYTEST = [sys.executable, "-m", "pytest", "-q"]
+PYTEST = ["-m", "pytest", "-q"]
 PYTEST_FOUND_NOTHING = 5
 BAZEL_FOUND_NOTHING = 4
+FRAMEWORKS = Path("tests/frameworks")  # These tests run under a Python of their own.
 FUZZ_SECONDS = 30
 GUESTS: dict[str, list[str]] = {"guest": [], "stock": ["--stock"], "systemd": ["--systemd"]}
 
@@ -83,8 +84,9 @@ class Run:
             if output["name"] == "test.xml"]
         self.record(name, started, status in (0, BAZEL_FOUND_NOTHING), reports)
 
-    def selecting(self, mark: str) -> list[str]:
-        return [*PYTEST, "-m", mark if self.slow else f"{mark} and not slow",
+    def selecting(self, mark: str, python: str | None = None) -> list[str]:
+        start = [python, *PYTEST] if python else [sys.executable, *PYTEST, f"--ignore={FRAMEWORKS}"]
+        return [*start, "-m", mark if self.slow else f"{mark} and not slow",
                 "--continue-on-collection-errors"]
 
     def tests(self, mark: str) -> list[str]:
@@ -93,10 +95,10 @@ class Run:
         return re.findall(r"(?m)^tests/\S+\.py::.*", listing.stdout)
 
     def pytest(self, name: str, machine: str, paths: list[str],
-               env: dict[str, str] | None = None) -> None:
+               env: dict[str, str] | None = None, python: str | None = None) -> None:
         started = time.monotonic()
         report = self.results / f"{name}.xml"
-        command = [*self.selecting(machine), f"--junitxml={report}", *paths]
+        command = [*self.selecting(machine, python), f"--junitxml={report}", *paths]
         if machine in GUESTS:
             boot = ["./dev", "vm", "--no-build", *GUESTS[machine], "--share", str(self.results)]
             command = boot + command
@@ -107,6 +109,15 @@ class Run:
             for line in process.stdout or ():
                 print(f"[{name}] {line}", end="", flush=True)
         self.record(name, started, process.returncode in (0, PYTEST_FOUND_NOTHING), [report])
+
+    def frameworks(self, paths: list[str]) -> None:
+        started = time.monotonic()
+        made = subprocess.run([sys.executable, "-m", "tests.frameworks.environment"],
+                              stdout=subprocess.PIPE, text=True)
+        if made.returncode == 0:
+            self.pytest("frameworks", "host", paths, python=made.stdout.strip())
+        else:
+            self.record("frameworks", started, False, [])
 
     def end_to_end(self) -> None:
         if self.tests("packaged"):
@@ -124,9 +135,18 @@ class Run:
             for number, share in enumerate(shares, 1):
                 jobs.append((f"{machine}-{number}" if len(shares) > 1 else machine, machine, share))
         # The host collects everything, so it reports a file that cannot be imported.
-        jobs.insert(0, ("host", "host", self.paths))
+        folder = FRAMEWORKS.resolve()
+        inside = [path for path in self.paths if Path(path).resolve().is_relative_to(folder)]
+        outside = [path for path in self.paths if path not in inside]
+        if outside or not inside:
+            jobs.insert(0, ("host", "host", outside))
+        if any(Path(path).resolve() in folder.parents for path in self.paths or ["."]):
+            inside = [str(FRAMEWORKS)]
         with ThreadPoolExecutor(width) as pool:
-            for job in [pool.submit(self.pytest, *job) for job in jobs]:
+            running = [pool.submit(self.pytest, *job) for job in jobs]
+            if inside:
+                running.append(pool.submit(self.frameworks, inside))
+            for job in running:
                 job.result()
 
     def plain(self) -> None:

@@ -10,6 +10,7 @@ PAGE = mmap.PAGESIZE
 
 _UDMABUF_CREATE = 0x40187542
 _UDMABUF_FLAGS_CLOEXEC = 1
+_F_SEAL_SHRINK = 2  # conda-forge's Python does not define it.
 
 
 def pattern(size, seed=0):
@@ -17,7 +18,7 @@ def pattern(size, seed=0):
     return random.Random(seed).randbytes(size)
 
 
-def memfd(size, contents=b"", seals=fcntl.F_SEAL_SHRINK):
+def memfd(size, contents=b"", seals=_F_SEAL_SHRINK):
     """A memfd that the daemon accepts, unless `seals` says otherwise."""
     fd = os.memfd_create("test", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
     os.ftruncate(fd, size)
