@@ -70,7 +70,8 @@ class Description : public rdmareg_description {
                  .link_layer = port->link_layer,
                  .interface = port->interface,
                  .addresses = port->addresses,
-                 .address_count = port->n_addresses});
+                 .address_count = port->n_addresses,
+                 .speed_mbps = port->speed_mbps});
     }
     devices_.Add({.name = device.name,
                   .provider = device.provider,
@@ -82,7 +83,9 @@ class Description : public rdmareg_description {
                   .dmabuf = device.dmabuf != 0,
                   .direct = device.direct != 0,
                   .ports = ports.data(),
-                  .port_count = device.n_ports});
+                  .port_count = device.n_ports,
+                  .guid = device.guid,
+                  .gpudirect = device.gpudirect != 0});
   }
 
   Reply<Rdmareg__V1__DescribeResponse> reply_;

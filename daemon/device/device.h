@@ -22,9 +22,11 @@ struct DeviceCaps {
   std::string provider;  // "mlx5", "rxe", "soft"
   std::string firmware;
   std::string pci_address;  // "0000:3b:00.0", or empty.
+  uint64_t guid = 0;        // The system image GUID, which all functions of one card share.
   int numa_node = -1;
-  bool dmabuf = false;  // It can register a dma-buf.
-  bool direct = false;  // Another process can import its context.
+  bool dmabuf = false;     // It can register a dma-buf.
+  bool gpudirect = false;  // It also moves a GPU's bytes, which takes DMA and not a CPU's copy.
+  bool direct = false;     // Another process can import its context.
   bool atomics = false;
   uint64_t max_region_bytes = 0;
   uint32_t max_regions = 0;

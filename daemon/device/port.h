@@ -53,7 +53,8 @@ struct Port {
   uint8_t number = 1;
   bool active = false;
   LinkLayer link_layer = LinkLayer::kEthernet;
-  uint32_t mtu = 0;  // The active one, in bytes.
+  uint32_t mtu = 0;         // The active one, in bytes.
+  uint32_t speed_mbps = 0;  // 0 if unknown.
   uint16_t lid = 0;
   bool needs_grh = false;       // An InfiniBand port that cannot address by LID alone.
   std::vector<uint16_t> pkeys;  // By index; 0 is an empty slot.

@@ -46,12 +46,15 @@ void Fill(const Host& host, const Device& device, v1::Device& message) {
   message.set_max_region_bytes(caps.max_region_bytes);
   message.set_pci_address(caps.pci_address);
   message.set_numa_node(caps.numa_node);
+  message.set_guid(caps.guid);
+  message.set_gpudirect(caps.gpudirect);
   for (const Port& port : device.ports()) {
     v1::Port& added = *message.add_ports();
     added.set_number(port.number);
     added.set_active(port.active);
     added.set_link_layer(NameOf(port.link_layer));
     added.set_mtu(port.mtu);
+    added.set_speed_mbps(port.speed_mbps);
     added.set_interface(Printable(port.interface));
     for (const std::string& address : AddressesOf(port)) added.add_addresses(address);
   }

@@ -321,6 +321,7 @@ typedef struct rdmareg_port {
   const char* interface;
   const char* const* addresses;
   size_t address_count;
+  uint32_t speed_mbps; /* 0 if unknown. */
 } rdmareg_port;
 
 typedef struct rdmareg_device {
@@ -335,6 +336,8 @@ typedef struct rdmareg_device {
   uint32_t direct; /* Its provider can serve direct mode. */
   const rdmareg_port* const* ports;
   size_t port_count;
+  uint64_t guid;      /* The system image GUID, which all functions of one card share. */
+  uint32_t gpudirect; /* It can move the bytes of a GPU's dma-buf. Software NICs cannot. */
 } rdmareg_device;
 
 typedef struct rdmareg_skipped_device {

@@ -27,6 +27,8 @@ absl::Status Set(const std::string& key, const std::string& value, SoftOptions& 
   if (key == "max_message") return SetNumber(value, 8, 1U << 31, o.max_message);
   if (key == "max_sges") return SetNumber(value, 1, 64, o.max_sges);
   if (key == "dmabuf") return SetNumber(value, 0, 1, o.dmabuf);
+  if (key == "gpudirect") return SetNumber(value, 0, 1, o.gpudirect);
+  if (key == "speed_mbps") return SetNumber(value, 0, UINT32_MAX, o.speed_mbps);
   if (key == "atomics") return SetNumber(value, 0, 1, o.atomics);
   if (key == "numa") return SetNumber(value, 0, 1023, o.numa);
   if (key == "mtu") {
@@ -43,7 +45,8 @@ absl::Status Set(const std::string& key, const std::string& value, SoftOptions& 
   } else {
     return Error(Reason::kInvalid,
                  "there is no such option; there are max_region, max_regions, max_message, "
-                 "max_sges, mtu, dmabuf, atomics, pci, numa, address and faults");
+                 "max_sges, mtu, speed_mbps, dmabuf, gpudirect, atomics, pci, numa, address and "
+                 "faults");
   }
   return absl::OkStatus();
 }

@@ -22,7 +22,9 @@ struct SoftOptions {
   uint32_t max_message = 1 << 30;
   uint32_t max_sges = 30;
   uint32_t mtu = 4096;
+  uint32_t speed_mbps = 100'000;
   bool dmabuf = true;
+  bool gpudirect = false;  // Only a claim, for tests.
   bool atomics = true;
   std::string pci;
   int numa = -1;

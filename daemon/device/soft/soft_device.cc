@@ -61,11 +61,21 @@ class SoftDomain final : public Domain {
   SoftDevice& soft_;
 };
 
-DeviceCaps CapsOf(const SoftOptions& options) {
+// 1 for soft0, 2 for soft1, and so on.
+uint8_t NumberOf(const std::string& name) {
+  uint32_t unit = 0;
+  if (!absl::SimpleAtoi(name.substr(name.find_last_not_of("0123456789") + 1), &unit)) unit = 0;
+  return static_cast<uint8_t>(unit + 1);
+}
+
+DeviceCaps CapsOf(const std::string& name, const SoftOptions& options) {
+  constexpr uint64_t kLocallyAdministered = uint64_t{2} << 56;
   return {.provider = "soft",
           .pci_address = options.pci,
+          .guid = kLocallyAdministered | NumberOf(name),
           .numa_node = options.numa,
           .dmabuf = options.dmabuf,
+          .gpudirect = options.dmabuf && options.gpudirect,
           .atomics = options.atomics,
           .max_region_bytes = options.max_region,
           .max_regions = options.max_regions,
@@ -80,13 +90,12 @@ DeviceCaps CapsOf(const SoftOptions& options) {
 
 // A table like that of RoCE, with addresses from the block that is reserved for documentation.
 Port PortOf(const std::string& name, const SoftOptions& options) {
-  uint32_t unit = 0;
-  if (!absl::SimpleAtoi(name.substr(name.find_last_not_of("0123456789") + 1), &unit)) unit = 0;
-  const auto host = static_cast<uint8_t>(unit + 1);
+  const uint8_t host = NumberOf(name);
   const Gid link_local{{0xfe, 0x80, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, host}};
   const Gid routable{{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 192, 0, 2, host}};
   return {.active = true,
           .mtu = options.mtu,
+          .speed_mbps = options.speed_mbps,
           .pkeys = {0xffff},
           .interface = name,
           .gids = {{0, link_local, GidType::kRoceV2, name},
@@ -104,7 +113,7 @@ absl::StatusOr<std::shared_ptr<SoftDevice>> SoftDevice::Create(const std::string
 
 SoftDevice::SoftDevice(const std::string& name, const SoftOptions& options, Port port,
                        Doorbell doorbell)
-    : Device(name, CapsOf(options), {port}),
+    : Device(name, CapsOf(name, options), {port}),
       port_(std::move(port)),
       doorbell_(std::move(doorbell)),
       faults_(options.faults),

@@ -101,6 +101,15 @@ std::string InterfaceOf(const ibv_device& device, int port) {
   return "";
 }
 
+// The kernel gives "400 Gb/sec (4X NDR)". Older libibverbs has no field for the fastest rates.
+uint32_t SpeedOf(const ibv_device& device, int port) {
+  const std::string rate =
+      ReadAttribute(absl::StrCat(device.ibdev_path, "/ports/", port, "/rate")).value_or("");
+  double gigabits = 0;
+  if (!absl::SimpleAtod(rate.substr(0, rate.find(' ')), &gigabits)) return 0;
+  return static_cast<uint32_t>(gigabits * 1000);
+}
+
 }  // namespace
 
 absl::StatusOr<Verbs<ibv_context>> OpenContext(ibv_device* device) {
@@ -133,6 +142,7 @@ absl::StatusOr<DeviceCaps> QueryCaps(ibv_context* context) {
   DeviceCaps caps{
       .provider = ProviderOf(*context->device, nic),
       .firmware = std::string(nic.fw_ver, strnlen(nic.fw_ver, sizeof(nic.fw_ver))),
+      .guid = be64toh(nic.sys_image_guid != 0 ? nic.sys_image_guid : nic.node_guid),
       .dmabuf = TakesDmaBufs(pd.get()),
       .direct = CanBeImported(context->device),
       .atomics = nic.atomic_cap != IBV_ATOMIC_NONE,
@@ -160,6 +170,8 @@ absl::StatusOr<DeviceCaps> QueryCaps(ibv_context* context) {
     }
     break;
   }
+  // Some kernels give Soft-RoCE the PCI address of its Ethernet card.
+  caps.gpudirect = caps.dmabuf && !caps.pci_address.empty() && caps.provider != "rxe";
   return caps;
 }
 
@@ -176,6 +188,7 @@ absl::StatusOr<std::vector<Port>> QueryPorts(ibv_context* context) {
         .link_layer = port.link_layer == IBV_LINK_LAYER_ETHERNET ? LinkLayer::kEthernet
                                                                  : LinkLayer::kInfiniBand,
         .mtu = 128U << port.active_mtu,
+        .speed_mbps = SpeedOf(*context->device, number),
         .lid = port.lid,
         .needs_grh = (port.flags & IBV_QPF_GRH_REQUIRED) != 0,
         .pkeys = QueryPkeys(context, number, port.pkey_tbl_len),

@@ -98,6 +98,7 @@ void FakeVerbs::Plug(const FakeNic& fake) {
   root_.Link(sysfs + "/device", pci);
   root_.Link(pci + "/driver", "sys/bus/pci/drivers/mlx5_core");
   root_.Write(pci + "/numa_node", "1\n");
+  root_.Write(sysfs + "/ports/1/rate", "400 Gb/sec (4X NDR)\n");
   root_.Write(std::string("dev/infiniband/") + nic.dev_name);
 }
 
@@ -183,6 +184,7 @@ int ibv_close_device(ibv_context* context) {
 int ibv_query_device(ibv_context* context, ibv_device_attr* out) {
   const Lock lock(mu);
   *out = {.fw_ver = "28.39.1002",
+          .sys_image_guid = htobe64(0x1070fd0300a1b2c3),
           .max_mr_size = uint64_t{2} << 30,
           .max_qp_wr = 1024,
           .max_sge = 30,

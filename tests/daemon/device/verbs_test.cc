@@ -71,7 +71,10 @@ TEST_F(Verbs, LearnsWhatEachNicCanDo) {
   EXPECT_EQ(caps.numa_node, 1);
   EXPECT_EQ(caps.max_region_bytes, uint64_t{2} << 30);
   EXPECT_EQ(caps.max_read_sges, 30);
-  EXPECT_TRUE(caps.dmabuf && caps.direct);
+  EXPECT_EQ(caps.guid, 0x1070fd0300a1b2c3);
+  EXPECT_EQ(device()->ports().at(0).speed_mbps, 400'000);
+  EXPECT_TRUE(caps.dmabuf && caps.gpudirect && caps.direct);
+  EXPECT_FALSE(set()->devices().at(1)->caps().gpudirect);
   EXPECT_FALSE(set()->devices().at(1)->caps().dmabuf);
   EXPECT_FALSE(set()->devices().at(1)->caps().direct);
 }
