@@ -1,14 +1,11 @@
 """JAX arrays, on whatever JAX runs on: the CPU under ./dev test, and a GPU under tests/gpu/run."""
 
-import os
-
 import numpy as np
 import pytest
 
 from tests.frameworks.helpers import need
 from tests.names.helpers import refused
 
-os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 jax = need("jax")
 jnp = need("jax.numpy")
 jax.config.update("jax_num_cpu_devices", 2)

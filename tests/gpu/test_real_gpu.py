@@ -187,3 +187,84 @@ def test_the_conveniences(daemon):
     assert fetch(client, lease, event=done) == pattern(MIB)
     assert client.register(memory, "rw").path == "dmabuf"
     assert rdmareg.gpu.find(rdmareg.gpu.info().uuid) == 0
+
+
+def test_offloading_a_storage_takes_its_keys_away_first(daemon):
+    torch = start_torch()
+    client = rdmareg.connect(daemon.client_dir)
+    offloaded, grown = (torch.zeros(MIB, dtype=torch.uint8, device="cuda") for _ in range(2))
+    direct, staged = client.register(offloaded, "w"), client.register(grown, force_staging=True)
+    endpoint, other = loopback(client)
+
+    endpoint.receive(direct)
+    with refused("busy", "the storage is registered"):
+        offloaded.untyped_storage().resize_(0)
+    endpoint.reset()
+    offloaded.untyped_storage().resize_(0)
+    assert not direct.valid and client.quota()["regions"].used == 1
+
+    endpoint, other = loopback(client)
+    receive = endpoint.receive(staged)
+    grown.resize_(2 * MIB)
+    successors = [torch.zeros(MIB, dtype=torch.uint8, device="cuda") for _ in range(2)]
+    assert staged.pointer in [tensor.data_ptr() for tensor in successors]
+    torch.cuda.synchronize()
+    other.send(client.register(pattern(MIB))).wait()
+    with refused("stale", "moved or freed"):
+        receive.wait()
+    assert not any(tensor.any() for tensor in successors)
+
+
+class Sleeper:
+    """GPU memory that gives up its pages and keeps its address, as in vLLM's sleep mode."""
+
+    def __init__(self, length):
+        from cuda.bindings import driver
+
+        self.cuda, self.length = driver, length
+        self.kind = driver.CUmemAllocationProp()
+        self.kind.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        self.kind.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        self.kind.allocFlags.gpuDirectRDMACapable = 1
+        self.address = self.call("cuMemAddressReserve", length, 0, 0, 0)
+        self.memory = rdmareg.gpu.Memory(int(self.address), length)
+        self.wake()
+
+    def call(self, name, *arguments):
+        status, *result = getattr(self.cuda, name)(*arguments)
+        assert status == self.cuda.CUresult.CUDA_SUCCESS, (name, status)
+        return result[0] if result else None
+
+    def wake(self):
+        self.pages = self.call("cuMemCreate", self.length, self.kind, 0)
+        self.call("cuMemMap", self.address, self.length, 0, self.pages, 0)
+        access = self.cuda.CUmemAccessDesc()
+        access.location.type = self.kind.location.type
+        access.flags = self.cuda.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        self.call("cuMemSetAccess", self.address, self.length, [access], 1)
+
+    def sleep(self):
+        self.call("cuMemUnmap", self.address, self.length)
+        self.call("cuMemRelease", self.pages)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("cuda"), reason="cuda-bindings is not installed")
+@pytest.mark.parametrize("path", ["dmabuf", "staged"])
+def test_a_lease_held_through_a_sleep_is_stale(daemon, path):
+    start_torch().zeros(1, device="cuda")  # This makes a context current.
+    client = rdmareg.connect(daemon.client_dir)
+    pool = Sleeper(4 * MIB)
+    lease = client.register(pool.memory, force_staging=path == "staged")
+    assert lease.path == path
+    landing = client.allocate(lease.length, "rw")
+    endpoint, _other = loopback(client)
+    for step in (pool.sleep, pool.wake):
+        step()
+        for use in (lambda: endpoint.write(lease, landing.remote()).wait(), lease.sync):
+            with refused("stale", None):
+                use()
+    assert endpoint.query().state == "connected"
+
+    rdmareg.gpu.copy(pool.memory, pattern(4 * MIB))
+    assert fetch(client, client.register(pool.memory, force_staging=True)) == pattern(4 * MIB)
+    assert client.register(pool.memory).regions != lease.regions
