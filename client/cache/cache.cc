@@ -193,8 +193,8 @@ Cache::Validity Cache::Inspect(const Lease& lease, Lease::Reference* reference,
   if (grant.revoked) return Validity::kRevoked;
   if (!Attached(*grant.keys)) return Validity::kStale;
   if (!connection_->alive()) return connection_->revoked() ? Validity::kRevoked : Validity::kStale;
-  if (connection_->generation() != generation_) return Validity::kUnknown;
   if (reference != nullptr) *reference = {grant.keys->id, lease.offset_, grant.keys->connection};
+  if (connection_->generation() != generation_) return Validity::kUnknown;
   return Validity::kLive;
 }
 

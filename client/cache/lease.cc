@@ -5,7 +5,7 @@
 
 namespace rdmareg::client {
 
-Status Lease::Inspect(Reference* reference, std::shared_ptr<const Keys>* keys) const {
+Status Lease::Inspect(Reference* reference, std::shared_ptr<const Keys>* keys, bool may_ask) const {
   for (std::optional<Deadline> deadline;;) {
     switch (client().cache().Inspect(*this, reference, keys)) {
       case Cache::Validity::kLive:
@@ -19,6 +19,7 @@ Status Lease::Inspect(Reference* reference, std::shared_ptr<const Keys>* keys) c
                     "the lease was revoked by the operator or by the loss of its device; release "
                     "it, and register again if that is wanted");
       case Cache::Validity::kUnknown:
+        if (!may_ask) return {};
         break;
     }
     if (!deadline) deadline = client().NewDeadline();
@@ -31,9 +32,9 @@ Status Lease::Inspect(Reference* reference, std::shared_ptr<const Keys>* keys) c
   }
 }
 
-Result<Lease::Reference> Lease::Resolve(std::shared_ptr<const Keys>* keys) const {
+Result<Lease::Reference> Lease::Resolve(std::shared_ptr<const Keys>* keys, bool may_ask) const {
   Reference reference{};
-  RDMAREG_TRY(Inspect(&reference, keys));
+  RDMAREG_TRY(Inspect(&reference, keys, may_ask));
   return reference;
 }
 

@@ -30,7 +30,8 @@ class Lease {
   // Each of these fails as stale or revoked unless the keys are live. They make no system call,
   // unless the daemon has revoked something and must be asked what.
   Status Check() const { return Inspect(nullptr, nullptr); }
-  Result<Reference> Resolve(std::shared_ptr<const Keys>* keys = nullptr) const;
+  // Without `may_ask`, a lease that the daemon may have revoked counts as live.
+  Result<Reference> Resolve(std::shared_ptr<const Keys>* keys = nullptr, bool may_ask = true) const;
   Result<std::vector<rdmareg_segment>> Segments(const char* device) const;
 
   // The whole grant's keys, live or not.
@@ -65,7 +66,8 @@ class Lease {
 
   static constexpr uint32_t kReleaseWanted = 1U << 31;  // In `pins_`.
 
-  Status Inspect(Reference* reference, std::shared_ptr<const Keys>* keys) const;
+  Status Inspect(Reference* reference, std::shared_ptr<const Keys>* keys,
+                 bool may_ask = true) const;
 
   Grant* grant_ = nullptr;  // NULL once released.
   Client* client_ = nullptr;

@@ -102,6 +102,8 @@ void Twin::OnRelease() {
 
 int Twin::fd() const { return storage_->memory.fd(); }
 
+bool Twin::copied_by_gpu() const { return storage_->stream.has_value(); }
+
 std::optional<Context> Twin::context() const {
   return span_ ? std::optional(span_->context()) : std::nullopt;
 }

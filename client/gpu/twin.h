@@ -44,6 +44,7 @@ class Twin final : public Buffer {
   // Waits for the copies under way, and refuses later ones.
   void OnRelease() override;
   std::optional<Context> context() const;
+  bool copied_by_gpu() const;
 
   // Has finished on return, unless it timed out: then the GPU may go on copying.
   Status Copy(Direction direction, std::span<const Range> ranges, Deadline deadline);

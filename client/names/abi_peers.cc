@@ -2,9 +2,9 @@
 #include <optional>
 #include <vector>
 
+#include "client/abi/transfer.h"
 #include "client/names/calls.h"
 #include "client/names/view.h"
-#include "client/transfer/handles.h"
 #include "proto/peer_formats.h"
 
 namespace rdmareg::client::names {
@@ -84,7 +84,7 @@ rdmareg_reason rdmareg_name_keep_endpoint(rdmareg_endpoint* endpoint, const char
   return Guard([&]() -> Status {
     RDMAREG_ASSIGN(const Endpoint* const self, Unwrap(endpoint));
     RDMAREG_ASSIGN(const auto request, About(name, self->traits().id));
-    return self->queue()->connection()->Call(kKeepEndpoint, request.base).status();
+    return self->queue()->connection().Call(kKeepEndpoint, request.base).status();
   });
 }
 
@@ -101,12 +101,8 @@ rdmareg_reason rdmareg_name_resume_endpoint(rdmareg_client* client, const char* 
   return Guard([&]() -> Status {
     RDMAREG_TRY(NotNull(endpoint, "endpoint"));
     RDMAREG_ASSIGN(Client* const self, Unwrap(client));
-    RDMAREG_ASSIGN(auto request, About(name, id));
-    RDMAREG_ASSIGN(std::shared_ptr<Queue> queue, Queue::Create(*self, 0));
-    request.queue = queue->id();
-    RDMAREG_ASSIGN(const auto reply, queue->connection()->Call(kResumeEndpoint, request.base,
-                                                               {.late = Endpoint::Disown}));
-    RDMAREG_ASSIGN(auto object, Endpoint::Adopt(*self, std::move(queue), *reply));
+    RDMAREG_TRY(NameField(name).status());
+    RDMAREG_ASSIGN(auto object, self->extension<Transfers>().ResumeEndpoint(name, id));
     *endpoint = new rdmareg_endpoint{std::move(object)};
     return {};
   });

@@ -32,8 +32,6 @@ inline constexpr Method<Rdmareg__V1__NameDone> kKeepEndpoint{"/rdmareg.v1.Names/
                                                              &rdmareg__v1__name_done__descriptor};
 inline constexpr Method<Rdmareg__V1__NameDone> kDropEndpoint{"/rdmareg.v1.Names/DropEndpoint",
                                                              &rdmareg__v1__name_done__descriptor};
-inline constexpr Method<Rdmareg__V1__CreateEndpointResponse> kResumeEndpoint{
-    "/rdmareg.v1.Names/ResumeEndpoint", &rdmareg__v1__create_endpoint_response__descriptor};
 
 inline Result<std::shared_ptr<Connection>> ConnectionOf(rdmareg_client* handle) {
   RDMAREG_ASSIGN(Client* const client, Unwrap(handle));

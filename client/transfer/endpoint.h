@@ -3,94 +3,104 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <memory>
-#include <mutex>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "client/client.h"
-#include "client/transfer/calls.h"
-#include "client/transfer/compile.h"
-#include "client/transfer/plan.h"
+#include "client/support/mutex.h"
+#include "client/transfer/operation.h"
 #include "client/transfer/queue.h"
+#include "client/transfer/rings.h"
+#include "client/wire/endpoints.h"
 
 namespace rdmareg::client {
 
 // The client's side of a queue pair in the daemon. Thread-safe.
 class Endpoint {
  public:
-  // `queue` may be null.
-  static Result<std::shared_ptr<Endpoint>> Create(Client& client,
-                                                  const rdmareg_endpoint_options& options,
-                                                  std::shared_ptr<Queue> queue);
-  // Takes the endpoint that a call on the queue's connection has returned.
-  static Result<std::shared_ptr<Endpoint>> Adopt(Client& client, std::shared_ptr<Queue> queue,
-                                                 const Rdmareg__V1__CreateEndpointResponse& reply);
-  // Gives up one that came too late: see CallOptions.
-  static void Disown(Connection& connection, const Rdmareg__V1__CreateEndpointResponse& reply);
+  // As rdmareg_post, rdmareg_post_batch and rdmareg_try_post behave.
+  enum class PostMode { kSingle, kBatch, kNeverBlock };
+  // Calls the builder's Begin, and adds the memory, for the operation with this index.
+  using Describe = std::function<Status(size_t index, OperationBuilder& builder)>;
 
-  Endpoint(std::shared_ptr<Client> client, std::shared_ptr<Queue> queue, EndpointTraits traits);
+  // Takes over an endpoint that the daemon has made for `queue`, and closes it on failure.
+  static Result<std::shared_ptr<Endpoint>> Open(std::shared_ptr<Client> client,
+                                                std::shared_ptr<Queue> queue,
+                                                const wire::NewEndpoint& created);
+  Endpoint(std::shared_ptr<Client> client, std::shared_ptr<Queue> queue,
+           const wire::EndpointState& state, Rings rings);
   ~Endpoint();
 
   const std::shared_ptr<Queue>& queue() const { return queue_; }
   const EndpointTraits& traits() const { return traits_; }
-  uint64_t peer_epoch() const { return peer_epoch_; }
 
   // What the C functions of these names do.
   Result<rdmareg_address> Address();
   Status Connect(const rdmareg_address& peer);
   Status Reset();
   Result<rdmareg_endpoint_info> Query(std::string& failure);
-  Status ShutDown();
-  // Shuts it down even if the daemon does not answer.
-  void Abandon();
   void Cancel(uint64_t tag);
   Result<rdmareg_completion> Await(uint64_t tag, Deadline deadline);
 
-  // Posts a plan as it is, whatever memory its leases stand for. The program's go through Launch.
-  Status Submit(Plan plan, Deadline deadline);
-  // Waits for the operation that was submitted with this `outcome`.
-  Result<rdmareg_completion> Await(const Outcome& outcome, Deadline deadline);
-  // Gives the program a completion that the library has made up from its own operations.
-  void Deliver(rdmareg_completion completion);
+  // Posts all of the operations or none. Only a post that never blocks returns false, which means
+  // that it should be tried again.
+  Result<bool> Post(size_t count, PostMode mode, const Describe& describe);
+
+  // These three close it. Its operations end with `outcome`, and later calls fail with `why`.
+  struct Closing {
+    Status why = Fail(Reason::kStale, "this endpoint has been closed");
+    proto::FaultInfo outcome = proto::Describe(proto::Fault::kFlushed);
+  };
+  // Fails, and leaves it open, unless the daemon confirms that the NIC has let go.
+  Status ShutDown(const Closing& closing);
+  // Does not ask the daemon, so the operations end with a warning in place of `outcome`.
+  void Abandon(const Closing& closing);
+  // The first, and if that fails the second.
+  void Close();
 
  private:
-  using EndpointReply = Reply<Rdmareg__V1__Endpoint>;
-  struct Poster;
+  struct Posting;
 
-  Result<EndpointReply> Ask(const Method<Rdmareg__V1__Endpoint>& method);
-  Status Close(bool regardless);
-  Status Note(const Rdmareg__V1__Endpoint* state);
-
-  // Memory for the bytes of notices, made on first use.
+  Result<wire::EndpointState> Control(const std::function<Result<wire::EndpointState>()>& call);
+  void Update(const wire::EndpointState& state);
+  void EndOperations(const Status& why, const proto::FaultInfo& outcome);
+  Status Schedule(Posting& posting);
   Result<std::shared_ptr<Lease>> NoticeMemory();
-  // These need the queue's lock.
-  Status AwaitRoom(Queue::Lock& lock, const Plan& plan, size_t entries, const Poster& poster,
-                   Deadline deadline);
-  void Feed(Queue::Lock& lock, std::span<const proto::Request> entries, const Poster& poster,
-            Deadline deadline);
+  Status PrepareNotice(Posting& posting);
+
+  // The steps of a post. Most let go of the lock at times.
+  Result<bool> Submit(Posting& posting) RDMAREG_REQUIRES(queue_->mutex());
+  Result<bool> AwaitRoom(Posting& posting) RDMAREG_REQUIRES(queue_->mutex());
+  Result<bool> PrepareMemory(Posting& posting) RDMAREG_REQUIRES(queue_->mutex());
+  void WriteNotice(Posting& posting) RDMAREG_REQUIRES(queue_->mutex());
+  void PostInParts(Posting& posting) RDMAREG_REQUIRES(queue_->mutex());
+  Status AppendParts(Posting& posting) RDMAREG_REQUIRES(queue_->mutex());
+  template <typename Done>
+  Status WaitToPost(Posting& posting, Done done) RDMAREG_REQUIRES(queue_->mutex());
+  Status AwaitReceivePosted(Posting& posting) RDMAREG_REQUIRES(queue_->mutex());
 
   const std::shared_ptr<Client> client_;
   const std::shared_ptr<Queue> queue_;
   const EndpointTraits traits_;
+  const uint32_t send_entries_;
+  const uint32_t receive_entries_;
   std::atomic<bool> connected_ = false;
   std::atomic<uint64_t> peer_epoch_ = 0;
+  std::atomic<bool> closed_ = false;
 
-  // Under the queue's lock.
-  Rings rings_;
-  std::vector<Poster*> posters_;
-  rdmareg_address address_{};
+  // Held across a call that returns the endpoint's state, so that the last reply is the one kept.
+  TimedMutex control_;
 
-  // Held across calls to the daemon, so before the queue's lock.
-  std::mutex mu_;
-  std::shared_ptr<Lease> notices_;
-  bool shut_down_ = false;
+  Rings rings_ RDMAREG_GUARDED_BY(queue_->mutex());
+  std::vector<Posting*> postings_ RDMAREG_GUARDED_BY(queue_->mutex());  // For Cancel.
+  rdmareg_address address_ RDMAREG_GUARDED_BY(queue_->mutex()){};
+  // Notices complete in order, so their memory is used as a ring. It is made on first use.
+  std::shared_ptr<Lease> notice_memory_ RDMAREG_GUARDED_BY(queue_->mutex());
+  uint64_t notices_posted_ RDMAREG_GUARDED_BY(queue_->mutex()) = 0;
 };
-
-// Where every operation of the program's starts. It is the seam for memory that needs more than a
-// post: waiting for a GPU stream first, staging, or a flush at completion.
-Status Launch(Endpoint& endpoint, Plan plan, Deadline deadline);
 
 }  // namespace rdmareg::client
 

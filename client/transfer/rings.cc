@@ -26,22 +26,21 @@ Result<SharedRing> SharedRing::Take(Connection& connection, uint64_t id) {
   return ring;
 }
 
-Status BadRing() {
+Status SharedRing::UnknownFormat() {
   return Fail(Reason::kProtocol, "the daemon's ring is of a kind that this library does not know");
 }
 
-bool Lane::Retire(uint64_t position) {
+bool WorkQueue::Retire(uint64_t position) {
   if (position > tail_) return false;
   retired_ = std::max(retired_, position);
   return true;
 }
 
-void Lane::Append(std::span<const proto::Request> entries) {
+void WorkQueue::Append(std::span<const proto::Request> entries) {
   for (const proto::Request& entry : entries) slots_[tail_++ & (entries_ - 1)].Store(entry);
-  cursors_->tail.store(tail_, std::memory_order_release);
 }
 
-void Lane::Withdraw(const Pending& operation) {
+void WorkQueue::Withdraw(const Operation& operation) {
   // From the back, so that the marks get ahead of the daemon as soon as they can.
   const uint64_t first = std::max(operation.begin, retired_);
   for (uint64_t position = std::min(operation.end, tail_); position > first; --position) {
@@ -52,14 +51,24 @@ void Lane::Withdraw(const Pending& operation) {
   }
 }
 
-Result<Rings> Rings::Open(uint64_t endpoint, SharedRing shared) {
+bool WorkQueue::Expects(uint64_t tag) const {
+  const auto matches = [tag](const Operation& operation) {
+    return operation.completion.tag == tag && !operation.withdrawn;
+  };
+  // Programs mostly wait for their oldest operation or their newest.
+  return (partial != nullptr && matches(*partial)) ||
+         (!pending.empty() && matches(pending.back())) || std::ranges::any_of(pending, matches);
+}
+
+Result<Rings> Rings::Open(Connection& connection, uint64_t endpoint, uint64_t descriptor_id) {
+  RDMAREG_ASSIGN(SharedRing shared, SharedRing::Take(connection, descriptor_id));
   auto* const header = shared.memory.As<proto::EndpointHeader>();
   const uint32_t sends = header->send_entries;
   const uint32_t receives = header->receive_entries;
   if (header->version != proto::kRingVersion || !std::has_single_bit(sends) ||
       !std::has_single_bit(receives) ||
       shared.memory.size() < proto::EndpointRingBytes(sends, receives)) {
-    return BadRing();
+    return SharedRing::UnknownFormat();
   }
   proto::Slot<proto::Request>* const slots = proto::SlotsAfter<proto::Request>(header);
   return Rings{.endpoint = endpoint,
@@ -68,7 +77,7 @@ Result<Rings> Rings::Open(uint64_t endpoint, SharedRing shared) {
                .receive = {header->receive, slots + sends, receives}};
 }
 
-void Rings::Ring() const {
+void Rings::RingDoorbell() const {
   std::atomic_thread_fence(std::memory_order_seq_cst);
   std::atomic<uint32_t>& asleep = shared.memory.As<proto::EndpointHeader>()->asleep;
   if (asleep.load(std::memory_order_relaxed) != 0 && asleep.exchange(0) != 0) {

@@ -1,18 +1,15 @@
-// The client's end of an endpoint's request rings. Their queue's lock guards all of it.
+// The client's end of an endpoint's two rings; docs/ring.md gives the rules. The lock of the
+// endpoint's completion queue guards all of it.
 #ifndef RDMAREG_CLIENT_TRANSFER_RINGS_H_
 #define RDMAREG_CLIENT_TRANSFER_RINGS_H_
 
 #include <cstdint>
-#include <deque>
-#include <memory>
-#include <optional>
 #include <span>
-#include <vector>
 
 #include "base/mapping.h"
 #include "client/support/fork.h"
 #include "client/support/status.h"
-#include "client/transfer/plan.h"
+#include "client/transfer/operation.h"
 #include "client/wire/connection.h"
 #include "proto/ring.h"
 
@@ -22,33 +19,16 @@ namespace rdmareg::client {
 struct SharedRing {
   // Takes the descriptors `id` and `id + 1`. A forked child does not inherit the mapping.
   static Result<SharedRing> Take(Connection& connection, uint64_t id);
+  static Status UnknownFormat();
 
   Mapping memory;
   PrivateFd signal;
 };
 
-Status BadRing();
-
-// An operation from its posting to its completion.
-struct Pending {
-  uint64_t tag;
-  proto::Opcode opcode;
-  bool signalled;
-  bool notice;
-  bool timed_out = false;
-  uint64_t begin;  // Positions in the ring.
-  uint64_t end;
-  uint64_t bytes;
-  std::vector<Lease*> leases;  // Pinned.
-  std::shared_ptr<Outcome> outcome;
-  Finisher finisher;
-};
-
-// One direction.
-class Lane {
+// A send queue or a receive queue.
+class WorkQueue {
  public:
-  Lane() = default;
-  Lane(proto::RequestCursors& cursors, proto::Slot<proto::Request>* slots, uint32_t entries)
+  WorkQueue(proto::RequestCursors& cursors, proto::Slot<proto::Request>* slots, uint32_t entries)
       : cursors_(&cursors), slots_(slots), entries_(entries) {}
 
   uint32_t entries() const { return entries_; }
@@ -61,36 +41,44 @@ class Lane {
   // Returns false, and does nothing, if the position is past the tail.
   bool Retire(uint64_t position);
 
-  // There is room for them, and they end with a whole message.
+  // There must be room for them, and they must end with a whole message.
   void Append(std::span<const proto::Request> entries);
-  // Marks the operation's entries that the daemon may not have read yet.
-  void Withdraw(const Pending& operation);
+  // Lets the daemon see what has been appended.
+  void Publish() { cursors_->tail.store(tail_, std::memory_order_release); }
+  // Marks the operation's entries that the daemon may not have read yet as cancelled.
+  void Withdraw(const Operation& operation);
 
-  std::deque<Pending> pending;  // In order.
-  bool feeding = false;         // The last of them is still being appended.
+  // Whether an operation with this tag has yet to end.
+  bool Expects(uint64_t tag) const;
+
+  Operations pending;  // In order.
+  // An operation after those, which a thread is appending part by part. No other may come between.
+  Operation* partial = nullptr;
 
  private:
-  proto::RequestCursors* cursors_ = nullptr;
-  proto::Slot<proto::Request>* slots_ = nullptr;
-  uint32_t entries_ = 0;
+  proto::RequestCursors* cursors_;
+  proto::Slot<proto::Request>* slots_;
+  uint32_t entries_;
   uint64_t tail_ = 0;
   uint64_t retired_ = 0;
 };
 
 struct Rings {
-  static Result<Rings> Open(uint64_t endpoint, SharedRing shared);
+  static Result<Rings> Open(Connection& connection, uint64_t endpoint, uint64_t descriptor_id);
 
-  Lane& lane(proto::Opcode opcode) { return opcode == proto::Opcode::kReceive ? receive : send; }
+  WorkQueue& For(proto::Opcode opcode) {
+    return opcode == proto::Opcode::kReceive ? receive : send;
+  }
   // Wakes the daemon if it has stopped watching these rings.
-  void Ring() const;
+  void RingDoorbell() const;
 
-  uint64_t endpoint = 0;
+  uint64_t endpoint;
   SharedRing shared;
-  Lane send;
-  Lane receive;
-  Status ended;  // Why it takes no more operations.
-  uint64_t notices_posted = 0;
-  uint64_t notices_done = 0;
+  WorkQueue send;
+  WorkQueue receive;
+  uint32_t notices_in_flight = 0;
+  Status ended;               // Why it takes no more operations.
+  proto::FaultInfo ending{};  // What then became of those that it had.
 };
 
 }  // namespace rdmareg::client

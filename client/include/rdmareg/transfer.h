@@ -119,7 +119,8 @@ RDMAREG_API rdmareg_reason rdmareg_queue_poll(rdmareg_queue* queue, rdmareg_comp
 RDMAREG_API rdmareg_reason rdmareg_queue_try_poll(rdmareg_queue* queue,
                                                   rdmareg_completion* completions, size_t capacity,
                                                   size_t* count);
-/* Like rdmareg_queue_poll, but waits for at least one, or gives RDMAREG_TIMEOUT. */
+/* Like rdmareg_queue_poll, but waits for at least one, or gives RDMAREG_TIMEOUT. With a
+ * `capacity` of 0 it waits in the same way, and takes none. */
 RDMAREG_API rdmareg_reason rdmareg_queue_wait(rdmareg_queue* queue, rdmareg_completion* completions,
                                               size_t capacity, size_t* count, uint32_t timeout_ms);
 /* A descriptor for epoll, which belongs to the queue. When it is readable, poll the queue until
@@ -272,7 +273,7 @@ RDMAREG_API rdmareg_reason rdmareg_post(rdmareg_endpoint* endpoint,
 
 /* Posts all of the operations, in order and with one doorbell, or none of them. Each has its own
  * completion. They must fit the endpoint's queues together, and have the same `size`. The first
- * one's RDMAREG_POST_WAIT and `timeout_ms` count for the whole call. */
+ * one's RDMAREG_POST_WAIT and `timeout_ms` count for the whole call. Receives are lazy. */
 RDMAREG_API rdmareg_reason rdmareg_post_batch(rdmareg_endpoint* endpoint,
                                               const rdmareg_operation* operations, size_t count);
 
@@ -280,7 +281,6 @@ RDMAREG_API rdmareg_reason rdmareg_post_batch(rdmareg_endpoint* endpoint,
  * not wait for a GPU, and takes only locks that no thread holds while it waits.
  * - RDMAREG_BUSY means that there is no room yet, or that a fence must first let staged bytes
  *   arrive. Poll, and try again.
- * - Receives are lazy.
  * - Staged host memory is copied with the CPU: here if it is sent, else when the completion is
  * taken.
  * - RDMAREG_POST_WAIT, a stream, an event and staged GPU memory give RDMAREG_UNSUPPORTED.

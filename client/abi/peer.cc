@@ -1,4 +1,4 @@
-// The C functions for addresses and remote descriptors.
+// The C ABI: addresses and remote descriptors.
 #include <arpa/inet.h>
 
 #include <algorithm>
@@ -8,7 +8,7 @@
 
 #include "base/printable.h"
 #include "client/abi/guard.h"
-#include "client/transfer/plan.h"
+#include "client/abi/transfer.h"
 
 namespace rdmareg::client {
 namespace {

@@ -1,0 +1,82 @@
+#include "client/transfer/staging_copies.h"
+
+#include <algorithm>
+
+#include "client/gpu/device_buffer.h"
+
+namespace rdmareg::client {
+
+using gpu::DeviceBuffer;
+using gpu::Twin;
+
+void StagingCopies::Reset(bool inbound) {
+  inbound_ = inbound;
+  staged_ = copied_by_gpu_ = false;
+  copied_ = 0;
+  last_buffer_ = nullptr;
+  targets_.clear();
+  extents_.clear();
+}
+
+void StagingCopies::AddExtent(uint64_t position, const Lease& lease, uint64_t offset,
+                              uint64_t length) {
+  Buffer& buffer = *lease.buffer();
+  offset += lease.buffer_offset();
+  if (&buffer != last_buffer_) {
+    const Twin* const twin = Twin::Of(buffer);
+    const auto* const device = dynamic_cast<const DeviceBuffer*>(&buffer);
+    if (twin == nullptr && (device == nullptr || !device->needs_flush())) return;
+    staged_ |= twin != nullptr;
+    copied_by_gpu_ |= twin != nullptr && twin->copied_by_gpu();
+    last_buffer_ = &buffer;
+    targets_.push_back({lease.buffer(), twin != nullptr});
+  } else if (Extent& last = extents_.back();
+             last.position + last.length == position && last.offset + last.length == offset) {
+    last.length += length;
+    return;
+  }
+  extents_.push_back({position, offset, length, targets_.size() - 1});
+}
+
+Status StagingCopies::CopyBeforePost(uint64_t end, Deadline deadline) {
+  if (!inbound_) return CopyUntil(end, deadline);
+  for (const Target& target : targets_) {
+    const std::shared_ptr<Buffer> buffer = target.buffer.lock();
+    if (buffer && target.staged) RDMAREG_TRY(Twin::Of(*buffer)->Settle(deadline));
+  }
+  return {};
+}
+
+Status StagingCopies::CopyAfterCompletion(uint64_t end, Deadline deadline) {
+  return inbound_ ? CopyUntil(end, deadline) : Status();
+}
+
+Status StagingCopies::CopyUntil(uint64_t end, Deadline deadline) {
+  if (end <= copied_) return {};
+  auto extent = std::ranges::partition_point(
+      extents_, [this](const Extent& next) { return next.position + next.length <= copied_; });
+  const auto due = [&] { return extent != extents_.end() && extent->position < end; };
+  while (due()) {
+    const size_t target = extent->target;
+    uint64_t reached = 0;
+    for (ranges_.clear(); due() && extent->target == target; ++extent) {
+      const uint64_t from = std::max(extent->position, copied_);
+      reached = std::min(extent->position + extent->length, end);
+      ranges_.push_back({extent->offset + (from - extent->position), reached - from});
+    }
+    RDMAREG_TRY(CopyRanges(targets_[target], deadline));
+    copied_ = reached;
+  }
+  copied_ = end;
+  return {};
+}
+
+Status StagingCopies::CopyRanges(const Target& target, Deadline deadline) const {
+  const std::shared_ptr<Buffer> buffer = target.buffer.lock();
+  if (!buffer) return target.staged ? Twin::Released() : Status();
+  if (!target.staged) return static_cast<const DeviceBuffer&>(*buffer).Flush();
+  return Twin::Of(*buffer)->Copy(
+      inbound_ ? Twin::Direction::kOutOfTwin : Twin::Direction::kIntoTwin, ranges_, deadline);
+}
+
+}  // namespace rdmareg::client

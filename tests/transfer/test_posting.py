@@ -1,0 +1,13 @@
+"""Runs posting_test.cc, which tests the calls that only C and C++ have."""
+
+import pytest
+
+from tests.support import OUT, run_as
+
+
+@pytest.mark.host
+@pytest.mark.guest
+def test_the_c_and_cpp_calls(daemon):
+    done = run_as(None, OUT / "test/posting_test",
+                  env={"RDMAREG_DIR": daemon.client_dir, "DAEMON_PID": str(daemon.pid)})
+    assert done.returncode == 0, done.stdout + done.stderr
