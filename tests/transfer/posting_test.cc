@@ -1,5 +1,5 @@
 // Batches, raw remotes, calls that never block, and interrupts. test_posting.py runs this beside a
-// daemon, whose process id is in DAEMON_PID.
+// daemon, with a stand-in GPU. DAEMON_PID is the daemon's, and RDMAREGCTL is a command for it.
 #include <gtest/gtest.h>
 
 #include <array>
@@ -204,6 +204,40 @@ TEST_F(PostingTest, TryPostRefusesWhatWouldWait) {
                                      Write(slice, 0, {.stream = RDMAREG_DEFAULT_STREAM})}) {
     EXPECT_EQ(near_.TryPost(&operation, 1).status().reason(), RDMAREG_UNSUPPORTED);
   }
+}
+
+TEST_F(PostingTest, TryPostLeavesAnUnheardRevocationToTheDaemon) {
+  Lease revoked = *client_.Allocate(1);
+  const Slice lost(revoked);
+  const Slice good(source_, 0, 1);
+  uint64_t region = 0;
+  ASSERT_EQ(rdmareg_lease_device(revoked.get(), 0, nullptr, &region), RDMAREG_OK);
+  // NOLINTNEXTLINE(cert-env33-c, concurrency-mt-unsafe): the command is the test's own.
+  ASSERT_EQ(std::system(("eval $RDMAREGCTL revoke region " + std::to_string(region)).c_str()), 0);
+  {
+    const StoppedDaemon stopped;
+    ASSERT_TRUE(*near_.TryPost(std::array{Write(good, 0), Write(lost, 1, {.tag = 1})}.data(), 2));
+  }
+  EXPECT_EQ(near_.Await(1).status().reason(), RDMAREG_REVOKED);
+  EXPECT_EQ(Text(target_, 2)[1], '.');
+}
+
+TEST_F(PostingTest, OnlyCallsThatMayBlockCopyToAGpu) {
+  const gpu::Memory memory = *gpu::Allocate(kSize);
+  const Lease lease = *client_.Register(memory.get(), 4, {.flags = RDMAREG_FORCE_STAGING});
+  const Slice slice(lease);
+  const Operation read = Operation(RDMAREG_OP_READ, &slice, 1).At(remote_);
+  EXPECT_EQ(near_.TryPost(&read, 1).status().reason(), RDMAREG_UNSUPPORTED);
+
+  ASSERT_TRUE(near_.Post(read).ok());
+  Completion completion{};
+  Result<size_t> polled = 0;
+  while ((polled = queue_.TryPoll(&completion, 1)).ok() && *polled == 0) std::this_thread::yield();
+  EXPECT_EQ(polled.status().reason(), RDMAREG_BUSY);
+  ASSERT_EQ(*queue_.Poll(&completion, 1), 1);
+  std::string arrived(completion.bytes, '?');
+  ASSERT_TRUE(gpu::Copy(arrived.data(), memory.get(), arrived.size()).ok());
+  EXPECT_EQ(arrived, "....");
 }
 
 TEST_F(PostingTest, StagedHostMemoryIsCopiedWithoutBlocking) {

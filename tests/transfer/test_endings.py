@@ -145,7 +145,8 @@ def test_a_cancelled_staged_read_changes_just_the_bytes_that_it_reports(client, 
     size = page * count
     far, heap = filled(client, 2 * size, access="r"), bytearray(only(size))
     places = range(0, 2 * size, 2 * page)
-    read = a.read_pages(Pages(client.register(heap), far.remote(), range(0, size, page), places, page))
+    lease = client.register(heap)
+    read = a.read_pages(Pages(lease, far.remote(), range(0, size, page), places, page))
     a.receive(None)  # Returns once the daemon has had a turn at the read too.
     read.cancel()
     b.receive(None)
