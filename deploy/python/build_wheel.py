@@ -2,8 +2,8 @@
 
     build_wheel.py PRODUCTS DIST
 
-The package calls its library through ctypes, so one wheel serves every Python 3. This backend
-needs nothing from a package index.
+The binding keeps to Python's stable ABI, so one wheel serves CPython 3.9 and every later one. This
+backend needs nothing from a package index.
 """
 
 from __future__ import annotations
@@ -25,6 +25,9 @@ ROOT = Path(__file__).resolve().parents[2]
 VERSION = (ROOT / "VERSION").read_text().strip()
 NAME = f"rdmareg-{VERSION}"
 LIBRARY = "librdmareg.so.1"
+# What is compiled: its Bazel target, by its name in the package.
+BINARIES = {LIBRARY: f"//client:{LIBRARY}",
+            "_native.abi3.so": "//client/python:rdmareg/_native.abi3.so"}
 COMPILED_IN = ("libnghttp2-dev", "libprotobuf-c-dev")
 
 # The newest symbol versions that RHEL 9 has. Ubuntu 22.04 has them all too.
@@ -48,22 +51,25 @@ Description-Content-Type: text/markdown
 """.encode() + (readme.read_bytes() if readme.exists() else b"")
 
 
-def symbols_too_new(library: Path) -> list[str]:
-    table = subprocess.check_output(["objdump", "-T", library], text=True)
+def symbols_too_new(binaries: list[Path]) -> list[str]:
+    table = subprocess.check_output(["objdump", "-T", *binaries], text=True)
     return [f"{name}@{family}_{version}"
             for family, version, name in re.findall(r"\(([A-Z]+)_([\d.]+)\)\s+(\S+)", table)
             if tuple(map(int, version.split("."))) > NEWEST_SYMBOLS.get(family, ())]
 
 
-def write_wheel(library: Path, folder: Path) -> Path:
-    system = "linux" if symbols_too_new(library) else MANYLINUX
-    tag = f"py3-none-{system}_{platform.machine()}"
+def write_wheel(binaries: list[Path], folder: Path) -> Path:
+    system = "linux" if symbols_too_new(binaries) else MANYLINUX
+    tag = f"cp39-abi3-{system}_{platform.machine()}"
     sources = ROOT / "client/python"
     files = {str(path.relative_to(sources)): path.read_bytes()
-             for path in sorted(sources.glob("rdmareg/**/*")) if path.suffix in (".py", ".typed")}
+             for path in sorted(sources.glob("rdmareg/**/*"))
+             if path.suffix in (".py", ".pyi", ".typed")}
     with tempfile.TemporaryDirectory() as scratch:
-        subprocess.check_call(["strip", "--strip-unneeded", library, "-o", f"{scratch}/{LIBRARY}"])
-        files[f"rdmareg/{LIBRARY}"] = Path(scratch, LIBRARY).read_bytes()
+        for binary in binaries:
+            stripped = Path(scratch, binary.name)
+            subprocess.check_call(["strip", "--strip-unneeded", binary, "-o", stripped])
+            files[f"rdmareg/{binary.name}"] = stripped.read_bytes()
 
     info = f"{NAME}.dist-info"
     files[f"{info}/LICENSE"] = (ROOT / "LICENSE").read_bytes()
@@ -98,10 +104,11 @@ def build_wheel(wheel_directory: str, config_settings: object = None,
     with tempfile.TemporaryDirectory() as scratch:
         if subprocess.call(["bazel", "--batch", f"--output_base={scratch}/base", "build",
                             "--experimental_convenience_symlinks=ignore",
-                            f"//client:{LIBRARY}"], cwd=ROOT):
+                            *BINARIES.values()], cwd=ROOT):
             sys.exit(f"The library did not build. {remedy}")
-        library, = Path(scratch).glob(f"base/execroot/*/bazel-out/*/bin/client/{LIBRARY}")
-        return write_wheel(library, Path(wheel_directory)).name
+        built, = Path(scratch).glob("base/execroot/*/bazel-out/*/bin/client")
+        binaries = [built.parent / target[2:].replace(":", "/") for target in BINARIES.values()]
+        return write_wheel(binaries, Path(wheel_directory)).name
 
 
 def build_sdist(sdist_directory: str, config_settings: object = None) -> str:
@@ -116,10 +123,10 @@ def build_sdist(sdist_directory: str, config_settings: object = None) -> str:
 
 
 def main(products: Path, dist: Path) -> None:
-    library = products / "lib" / LIBRARY
-    if symbols := symbols_too_new(library):
+    binaries = [products / "python/rdmareg" / name for name in BINARIES]
+    if symbols := symbols_too_new(binaries):
         sys.exit(f"the wheel would not load on RHEL 9, which lacks: {' '.join(symbols)}")
-    print(write_wheel(library, dist))
+    print(write_wheel(binaries, dist))
 
 
 if __name__ == "__main__":

@@ -71,7 +71,8 @@ BAD_REQUESTS = {
     "letters": (None, (0, 1, "rx"), {}, "invalid", "letters"),
     "label": (None, (0, 1), {"label": "x" * 129}, "invalid", "128"),
     "nul": (None, (0, 1), {"label": "a\0b"}, "invalid", "NUL"),
-    "device": (None, (0, 1), {"devices": ["mlx5_\udcff"]}, "not_found", "mlx5_"),
+    "device": (None, (0, 1), {"devices": ["mlx5_\n"]}, "not_found", "mlx5_"),
+    "not UTF-8": (None, (0, 1), {"devices": ["mlx5_\udcff"]}, "invalid", "mlx5_"),
 }
 
 

@@ -73,13 +73,24 @@ def test_the_wheel_in_a_clean_environment(daemon, project):
     assert main_job(daemon, python, project / "main.py") == MAIN_JOB_DONE
 
 
+@pytest.mark.skipif(not shutil.which("micromamba"), reason="needs micromamba to fetch a Python")
+@pytest.mark.parametrize("version", ["3.9", pytest.param("3.13", marks=pytest.mark.slow)])
+def test_the_wheel_under_another_python(daemon, project, version):
+    run("micromamba", "create", "--quiet", "--yes", "--prefix", project / "conda",
+        "--override-channels", "--channel", "conda-forge", f"python={version}", "pip")
+    python = project / "conda/bin/python"
+    run(python, "-m", "pip", "install", "--no-index", package("wheel"), cwd="/")
+    assert main_job(daemon, python, project / "main.py") == MAIN_JOB_DONE
+
+
 def test_the_wheel_needs_nothing_that_rhel_9_or_ubuntu_22_04_lacks(tmp_path):
-    assert "-py3-none-manylinux_2_34_" in package("wheel").name
+    assert "-cp39-abi3-manylinux_2_34_" in package("wheel").name
     with zipfile.ZipFile(package("wheel")) as wheel:
-        assert "rdmareg/py.typed" in wheel.namelist()
-        headers = run("objdump", "-p", wheel.extract("rdmareg/librdmareg.so.1", tmp_path))
+        assert {"rdmareg/py.typed", "rdmareg/_native.pyi"} <= set(wheel.namelist())
+        binaries = [wheel.extract(name, tmp_path) for name in wheel.namelist() if ".so" in name]
+    headers = run("objdump", "-p", *binaries)
     for library in re.findall(r"NEEDED +(\S+)", headers):
-        assert re.match(r"(libc|libm|libgcc_s|libstdc\+\+|ld-linux.*)\.so", library)
+        assert re.match(r"(librdmareg|libc|libm|libgcc_s|libstdc\+\+|ld-linux.*)\.so", library)
     assert max(map(int, re.findall(r" GLIBC_2\.(\d+)", headers))) <= 34
     assert max(map(int, re.findall(r" GLIBCXX_3\.4\.(\d+)", headers))) <= 29
 

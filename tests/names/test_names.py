@@ -3,6 +3,7 @@
 import concurrent.futures
 import ctypes
 import os
+import struct
 import subprocess
 
 import pytest
@@ -87,7 +88,7 @@ def test_a_wait_ends_at_its_deadline_and_with_its_client(daemon, client, spawn):
     with refused("timeout", "nobody committed weights"):
         client.open("weights", wait=0.05)
     waiter = spawn(daemon)
-    waiter.start("rdmareg._names.buffers._WAIT_SLICE = 1e6; rdmareg.connect().open('weights', 1e6)")
+    waiter.start("rdmareg.connect().open('weights', 1e6)")
     wait_until(lambda: requests(client) == 1)
     waiter.kill()
     wait_until(lambda: requests(client) == 0)
@@ -96,7 +97,7 @@ def test_a_wait_ends_at_its_deadline_and_with_its_client(daemon, client, spawn):
 def test_a_shutdown_does_not_wait_for_waiters(daemon, client, spawn):
     put(client, "other", DATA)
     waiter = spawn(daemon)
-    waiter.start("rdmareg._names.buffers._WAIT_SLICE = 1e6; rdmareg.connect().open('weights', 1e6)")
+    waiter.start("rdmareg.connect().open('weights', 1e6)")
     wait_until(lambda: requests(client) == 1)
     assert daemon.stop() == 0
     with refused("unavailable"):
@@ -402,7 +403,15 @@ def test_a_names_region_serves_only_requests_for_its_ordering(client, relaxed):
     assert client.register(made.memory, "r", relaxed=relaxed).regions == made.regions
 
 
-def test_a_reserved_field_must_be_zero(client):
-    options = rdmareg._names.buffers._OpenOptions(reserved=1)
-    with refused("version", "reserved"):
-        rdmareg._names.buffers._open(client._handle, b"any", options, ctypes.c_void_p())
+def test_a_reserved_field_must_be_zero(daemon):
+    library, client = ctypes.CDLL(str(OUT / "lib/librdmareg.so.1")), ctypes.c_void_p()
+    directory = ctypes.create_string_buffer(bytes(daemon.client_dir))
+    connect_options = struct.pack("NPIIQQ", 40, ctypes.addressof(directory), 0, 0, 0, 0)
+    assert library.rdmareg_connect(connect_options, ctypes.byref(client)) == 0
+    open_options = struct.pack("NIIPQII", 40, 0, 0, 0, 0, 0, 1)
+    reason = library.rdmareg_name_open(client, b"any", open_options,
+                                       ctypes.byref(ctypes.c_void_p()))
+    library.rdmareg_last_error.restype = library.rdmareg_reason_name.restype = ctypes.c_char_p
+    assert library.rdmareg_reason_name(reason) == b"version"
+    assert b"reserved" in library.rdmareg_last_error()
+    library.rdmareg_close(client)

@@ -8,22 +8,21 @@
 import sys as _sys
 
 from . import gpu
-from ._client import Client, Event, Statistics, connect
+from ._client import Client, Event, Statistics, Verbs, connect
 from ._describe import Description, Device, Host, Port, Usage, probe
-from ._direct import Verbs
-from ._transfer.endpoint import Endpoint, EndpointInfo
 from ._errors import Error
-from ._objects.layout import Layout
 from ._memory.lease import Lease, Segment, release
+from ._memory.register import FdRange
+from ._names.buffers import NamedLease, NameInfo, NamePart
 from ._names.manifest import Manifest, ManifestPart
 from ._names.model import Model
-from ._names.buffers import NamedLease, NameInfo, NamePart
 from ._native import version as _version
+from ._objects.gpu_array import GpuArray
+from ._objects.layout import Layout
+from ._transfer.endpoint import Endpoint, EndpointInfo
 from ._transfer.operations import Operation, Pages
 from ._transfer.peers import Address, Remote
 from ._transfer.queue import Completion, Queue
-from ._memory.register import FdRange
-from ._objects.gpu_array import GpuArray
 
 __version__ = _version()
 

@@ -2,36 +2,16 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from collections.abc import Collection, Iterable
-from ctypes import POINTER, c_int32, c_uint32, c_uint64, c_void_p
 from typing import TYPE_CHECKING, Any
 
+from .. import _native
 from .._errors import Error
-from .._native import Sized, checked, declare, unsigned
 from .._objects.span import DEFAULT_STREAM, Span
 
 if TYPE_CHECKING:
     from .._memory.lease import Lease
-
-_DIRECTIONS = {"to_peer": 1, "from_peer": 2}
-
-
-class _SyncOptions(Sized):
-    _fields_ = [
-        ("offset", c_uint64),
-        ("length", c_uint64),
-        ("stream", c_void_p),
-        ("event", c_void_p),
-        ("timeout_ms", c_uint32),
-        ("reserved", c_uint32),
-    ]
-
-
-_sync = checked("sync", c_void_p, c_uint32, POINTER(_SyncOptions))
-_gpu_of = declare("gpu_of", c_int32, c_void_p)
-stream_wait = checked("gpu_stream_wait", c_int32, c_void_p, c_uint32)
 
 
 def _handle(value: Any, what: str) -> int:
@@ -42,7 +22,7 @@ def _handle(value: Any, what: str) -> int:
         value = getattr(value, name, value)
     if isinstance(value, bool) or not hasattr(value, "__int__"):
         raise Error("invalid", f"a {type(value).__name__} is not a CUDA or HIP {what}")
-    return unsigned(int(value), f"the {what}", reason="invalid")
+    return int(value)
 
 
 def stream_handle(stream: Any) -> int:
@@ -53,15 +33,8 @@ def event_handle(event: Any) -> int:
     return _handle(event, "event")
 
 
-def milliseconds(timeout: float | None) -> int:
-    """For C, where 0 means the default."""
-    if timeout is not None and not timeout >= 0:
-        raise Error("invalid", f"timeout is {timeout}; it must be a number of seconds")
-    return 0 if timeout is None else max(math.ceil(min(timeout * 1000, 2**32 - 1)), 1)
-
-
 def gpu_at(pointer: int) -> int:
-    return max(int(_gpu_of(pointer)), 0)
+    return max(_native.gpu_of(pointer), 0)
 
 
 def framework_streams(gpu: int) -> list[Any]:
@@ -75,7 +48,7 @@ def framework_streams(gpu: int) -> list[Any]:
 
 
 def wait_for(span: Span, stream: int) -> None:
-    stream_wait(gpu_at(span.pointer), stream, 0)
+    _native.gpu_stream_wait(gpu_at(span.pointer), stream, None)
 
 
 def wait_for_current(span: Span) -> None:
@@ -100,33 +73,15 @@ def native(
 ) -> tuple[int | None, int | None]:
     """The stream and event for C. With neither given, the framework's current stream counts."""
     if stream is None and event is None:
-        for gpu in {lease._gpu for lease in leases if lease._gpu is not None}:
-            for current in framework_streams(gpu) or [DEFAULT_STREAM]:
-                stream_wait(gpu, stream_handle(current), milliseconds(timeout))
-        return current_stream(lease._owner for lease in leases), None
+        spans = []
+        for lease in leases:
+            if (span := lease._handle.owner) and span.current_stream:
+                spans.append(span)
+            elif lease._gpu is not None:
+                for current in framework_streams(lease._gpu) or [DEFAULT_STREAM]:
+                    _native.gpu_stream_wait(lease._gpu, stream_handle(current), timeout)
+        return current_stream(spans) if spans else None, None
     return (
         None if stream is None or stream is False else stream_handle(stream),
         None if event is None else event_handle(event),
     )
-
-
-def sync(
-    lease: int,
-    direction: str,
-    offset: int,
-    length: int | None,
-    order: tuple[int | None, int | None],
-    timeout: float | None,
-) -> None:
-    if direction not in _DIRECTIONS:
-        raise Error("invalid", f"the direction is {direction!r}; use 'to_peer' or 'from_peer'")
-    if length == 0:
-        return
-    options = _SyncOptions(
-        offset=unsigned(offset, "the offset"),
-        length=unsigned(length or 0, "the length"),
-        stream=order[0],
-        event=order[1],
-        timeout_ms=milliseconds(timeout),
-    )
-    _sync(lease, _DIRECTIONS[direction], options)

@@ -1,26 +1,20 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import os
-import threading
-from collections.abc import Iterable, Iterator
-from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
-from typing import TYPE_CHECKING, Any, Callable, NamedTuple, TypeVar
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from .._gpu import order as _order
+from .. import _native
 from .._errors import Error
-from .._objects.guard import Guard
-from .._objects.layout import Layout
-from .._native import Sized, checked, declare, decode, encode
-from .options import LOCAL_WRITE, access_letters
+from .._gpu import order as _order
+from .._transfer.peers import Remote
 
 if TYPE_CHECKING:
-    from .._client import Client
-    from .._transfer.peers import Remote
+    from .._objects.guard import Guard
+    from .._objects.layout import Layout
+    from .._objects.span import Span
 
 _Self = TypeVar("_Self", bound="Lease")
-_PATHS = {1: "dmabuf", 2: "memfd", 3: "staged", 4: "in_place"}
 
 
 class Segment(NamedTuple):
@@ -32,98 +26,48 @@ class Segment(NamedTuple):
     rkey: int
 
 
-class _Segment(ctypes.Structure):
-    _fields_ = [("address", c_uint64), ("length", c_uint64), ("lkey", c_uint32), ("rkey", c_uint32)]
-
-    def unpack(self) -> Segment:
-        return Segment(self.address, self.length, self.lkey, self.rkey)
-
-
-class _Info(Sized):
-    _fields_ = [
-        ("length", c_uint64),
-        ("pointer", c_void_p),
-        ("epoch", c_uint64),
-        ("id", c_uint64),
-        ("why", c_char_p),
-        ("path", c_uint32),
-        ("access", c_uint32),
-        ("exact", c_uint32),
-        ("device_count", c_uint32),
-    ]
-
-
-_check = checked("lease_check", c_void_p)
-_get_info = checked("lease_get_info", c_void_p, POINTER(_Info))
-_device = checked("lease_device", c_void_p, c_size_t, POINTER(c_char_p), POINTER(c_uint64))
-_segment = checked("lease_segment", c_void_p, c_char_p, POINTER(_Segment))
-_segments = checked("lease_segments", c_void_p, c_char_p, c_void_p, c_size_t, POINTER(c_size_t))
-_hold_memory = checked("hold_memory", c_void_p, POINTER(c_void_p), POINTER(c_int))
-_free_hold = declare("memory_hold_free", None, c_void_p)
-_release_batch = checked("release_batch", POINTER(c_void_p), c_size_t)
-_invalidate = declare("lease_invalidate", None, c_void_p)
-_release_deferred = declare("release_deferred", None, c_void_p)
-
-_forks = 0
-
-
-def _count_fork() -> None:
-    global _forks
-    _forks += 1
-
-
-os.register_at_fork(after_in_child=_count_fork)
-
-
-class _MemoryHold(c_void_p):
-    def __del__(self, free: Callable[..., None] = _free_hold) -> None:
-        free(self)
-
-
 class Lease:
     """A hold on registered memory. It ends with `release`, its `with` block or its last reference.
 
-    It keeps the registered object alive.
+    It keeps the registered object alive. Dropping it does not wait for the daemon: the object then
+    lives on until no peer can reach it.
     """
 
-    def __init__(self, client: Client, handle: int, owner: Any = None) -> None:
-        self._handle = handle
-        self._client = client
-        self._owner = owner
-        self._gpu: int | None = None  # The GPU that works on it, if no owner can name a stream.
-        self._born = _forks
-        self._mutex = threading.RLock()
-        self._borrowers = 0
-        self._length: int = getattr(owner, "length", self._info().length)
-        self._guard: Guard | None = getattr(owner, "guard", None)
-        if self._guard:
-            self._guard.watch(self)
+    _gpu: int | None = None  # The GPU that works on it, if no owner can name a stream.
+    _guard: Guard | None = None
 
-    def __del__(self, release: Callable[..., None] = _release_deferred) -> None:
-        if self._handle:
-            release(self._handle)
+    def __init__(self, handle: _native.Lease, span: Span | None = None) -> None:
+        self._handle = handle
+        if span is None:
+            self._length = handle.length
+        else:
+            self._length = span.length
+            if span.guard:
+                self._guard = span.guard
+                span.guard.watch(self)
 
     def __enter__(self: _Self) -> _Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self._born == _forks:
+        if not self._handle.inherited:
             self.release()
 
     def __reduce__(self) -> Any:
         raise TypeError("a Lease cannot be copied or pickled; send a peer its address and keys")
 
     def __repr__(self) -> str:
-        return f"<rdmareg.Lease of {self._length} bytes{'' if self._handle else ', released'}>"
+        state = ", released" if self._handle.released else ""
+        return f"<rdmareg.Lease of {self._length} bytes{state}>"
 
     def release(self) -> None:
         """Ends the lease, or raises "busy" while operations use it. A second call does nothing."""
-        release([self])
+        _native.release((self,))
+        self._guard = None
 
     def check(self) -> None:
         """Raises "stale" or "revoked" unless the keys are live."""
-        with self._lock():
-            _check(self._usable())
+        _native.lease_check(self._usable())
 
     @property
     def valid(self) -> bool:
@@ -135,32 +79,23 @@ class Lease:
 
     def segments(self, device: str | None = None) -> list[Segment]:
         """The keys on one NIC, which need not be named if the lease has only one."""
-        name = encode(device, "the device's name")
-        count = c_size_t(1)
-        while True:
-            array = (_Segment * count.value)()
-            with self._lock():
-                _segments(self._usable(), name, array, len(array), byref(count))
-            if count.value <= len(array):
-                return [segment.unpack() for segment in array[: count.value]]
+        return _native.lease_segments(self._usable(), device)
 
     def remote(self, device: str | None = None) -> Remote:
         """Describes it for peers. The NIC need not be named if the lease has only one."""
-        from .._transfer.peers import Remote
-
-        return Remote._of(self, device)
+        return Remote(_native.remote_from_lease(self._usable(), device))
 
     @property
     def address(self) -> int:
-        return self._only_segment().address
+        return _native.lease_address(self._usable())
 
     @property
     def lkey(self) -> int:
-        return self._only_segment().lkey
+        return _native.lease_lkey(self._usable())
 
     @property
     def rkey(self) -> int:
-        return self._only_segment().rkey
+        return _native.lease_rkey(self._usable())
 
     @property
     def length(self) -> int:
@@ -169,50 +104,43 @@ class Lease:
     @property
     def id(self) -> int:
         """As events and the operator know it. Leases served by the cache share one."""
-        return int(self._info().id)
+        return _native.lease_id(self._handle)
 
     @property
     def epoch(self) -> int:
-        return int(self._info().epoch)
+        return _native.lease_epoch(self._handle)
 
     @property
     def access(self) -> str:
         """The remote access that was granted."""
-        return access_letters(self._info().access)
+        return _native.lease_access(self._handle)
 
     @property
     def local_write(self) -> bool:
-        return bool(self._info().access & LOCAL_WRITE)
+        return _native.lease_local_write(self._handle)
 
     @property
     def exact(self) -> bool:
-        return bool(self._info().exact)
+        return _native.lease_exact(self._handle)
 
     @property
     def path(self) -> str:
         """One of "dmabuf", "memfd", "staged" and "in_place"."""
-        return _PATHS.get(self._info().path, "unknown")
+        return _native.lease_path(self._handle)
 
     @property
     def why(self) -> str:
         """Why the lease took that path."""
-        with self._lock():
-            return decode(self._info().why)
+        return _native.lease_why(self._handle)
 
     @property
     def pointer(self) -> int | None:
-        return self._info().pointer or None
+        return _native.lease_pointer(self._handle)
 
     @property
     def regions(self) -> dict[str, int]:
         """The id of its region on each device. Leases that share a region show the same id."""
-        name, region = c_char_p(), c_uint64()
-        regions = {}
-        with self._lock():
-            for index in range(self._info().device_count):
-                _device(self._live(), index, byref(name), byref(region))
-                regions[decode(name.value)] = region.value
-        return regions
+        return _native.lease_regions(self._handle)
 
     @property
     def devices(self) -> list[str]:
@@ -221,25 +149,21 @@ class Lease:
     @property
     def memory(self) -> memoryview:
         """The bytes, if the library mapped them. A view stays safe to use after release."""
-        hold, writable = _MemoryHold(), c_int()
-        with self._lock():
-            _hold_memory(self._live(), byref(hold), byref(writable))
-            array: Any = (ctypes.c_ubyte * self._length).from_address(self._info().pointer)
-        array.hold = hold
-        view = memoryview(array).cast("B")
-        return view if writable else view.toreadonly()
+        return _native.lease_memory(self._handle)[: self._length]
 
     @property
     def layout(self) -> Layout | None:
         """Where the registered object's elements lie in the lease."""
-        return getattr(self._owner, "layout", None)
+        return getattr(self._handle.owner, "layout", None)
 
     def sync(
         self,
         direction: str = "to_peer",
         offset: int = 0,
-        length: int | None = None,
+        length: Any = None,
         *,
+        ranges: Iterable[tuple[int, int]] | None = None,
+        pages: Any = None,
         stream: Any = None,
         event: Any = None,
         timeout: float | None = None,
@@ -248,82 +172,57 @@ class Lease:
 
         It waits for `event` and `stream` (by default the framework's current one; False for none),
         then copies into or out of a staged lease's twin, or makes writes visible to the GPU.
+
+        On a staged lease the copy overwrites every byte that you name, and by default you name the
+        whole lease. So "from_peer" replaces your own changes with the twin's old bytes wherever
+        the peer did not write, and "to_peer" replaces whatever a peer has written and you have
+        not yet synced. If only part has changed, name that part in one of these ways:
+
+        offset, length: one range. No length means to the end.
+        ranges: a list of (offset, length).
+        pages, length: a list or array of offsets, and the length of every page or one for each.
         """
-        with borrow(self) as (handle,):
-            if self._guard and self._guard.skips_sync(direction):
-                return
-            order = _order.native([self], stream, event, timeout)
-            _order.sync(handle, direction, offset, length, order, timeout)
+        if ranges is not None:
+            if pages is not None or length is not None:
+                raise Error("invalid", "`ranges` has its own lengths; give no `pages` or `length`")
+            pages, length = _split(ranges)
+        if pages is not None and (offset != 0 or length is None):
+            raise Error("invalid", "`pages` needs a `length`, and a list takes no `offset`")
+        handle = self._usable()
+        if self._guard and self._guard.skips_sync(direction):
+            return
+        stream, event = _order.native([self], stream, event, timeout)
+        if pages is None:
+            _native.sync(handle, direction, offset, length, stream, event, timeout)
+        else:
+            _native.sync_ranges(handle, direction, pages, length, stream, event, timeout)
 
-    def _lock(self) -> threading.RLock:
-        """Held around each use of the handle, so that no other thread frees it meanwhile."""
-        # A thread that the child does not have may have held it at the fork.
-        if self._born != _forks:
-            raise Error("forked", "this lease belongs to the parent process; connect and register")
-        return self._mutex
-
-    def _live(self) -> int:
-        if not self._handle:
-            raise Error("stale", "this lease has been released")
-        return self._handle
-
-    def _usable(self) -> int:
+    def _usable(self) -> _native.Lease:
         """The handle, for a call that uses the memory or hands out its keys."""
         if self._guard:
             self._guard.check()
-        return self._live()
+        return self._handle
 
     def _invalidate(self) -> None:
         """The memory is being freed, so the library must copy nothing more to it or from it."""
-        if self._born == _forks:
-            with self._mutex:
-                if self._handle:
-                    _invalidate(self._handle)
-
-    def _info(self) -> _Info:
-        info = _Info()
-        with self._lock():
-            _get_info(self._live(), byref(info))
-        return info
-
-    def _only_segment(self) -> Segment:
-        segment = _Segment()
-        with self._lock():
-            _segment(self._usable(), None, byref(segment))
-        return segment.unpack()
+        with contextlib.suppress(Error):  # It has been released, or is the parent process's.
+            _native.lease_invalidate(self._handle)
 
 
-@contextlib.contextmanager
-def borrow(*leases: Lease) -> Iterator[list[int]]:
-    """The C handles, for a call that may block. Meanwhile, releasing one of them raises "busy"."""
-    handles: list[int] = []
+def _split(ranges: Iterable[tuple[int, int]]) -> tuple[list[int], list[int]]:
     try:
-        for lease in leases:
-            with lease._lock():
-                handles.append(lease._usable())
-                lease._borrowers += 1
-        yield handles
-    finally:
-        for lease in leases[: len(handles)]:
-            with lease._mutex:
-                lease._borrowers -= 1
+        pairs = list(ranges)
+        return [offset for offset, _ in pairs], [length for _, length in pairs]
+    except (TypeError, ValueError):
+        raise Error("invalid", "`ranges` must be a list of (offset, length)") from None
 
 
 def release(leases: Iterable[Lease]) -> None:
     """Releases many leases in few round trips. Raises the first failure, having tried all."""
-    with contextlib.ExitStack() as locks:
-        # A fixed order keeps two threads that release the same leases from deadlocking.
-        ordered = sorted(set(leases), key=id)
-        for lease in ordered:
-            locks.enter_context(lease._lock())
-        idle = [lease for lease in ordered if not lease._borrowers]
-        handles = (c_void_p * len(idle))(*(lease._handle for lease in idle))
-        try:
-            _release_batch(handles, len(idle))
-        finally:
-            for lease, handle in zip(idle, handles):
-                if not handle:
-                    lease._handle = 0
-                    lease._owner = lease._guard = None
-        if len(idle) < len(ordered):
-            raise Error("busy", "another thread is using the lease; release it after that call")
+    leases = tuple(leases)
+    try:
+        _native.release(leases)
+    finally:
+        for lease in leases:
+            if isinstance(lease, Lease) and lease._handle.released:
+                lease._guard = None

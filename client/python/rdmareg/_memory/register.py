@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 from collections.abc import Iterable, Mapping
-from ctypes import POINTER, byref, c_char_p, c_int, c_int32, c_size_t, c_uint64, c_void_p
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .._gpu import order as _order
+from .. import _native
 from .._errors import Error
-from .lease import Lease, release
-from .._native import Sized, checked, declare, error_of, unsigned
-from .options import RegisterOptions
+from .._gpu import order as _order
 from .._objects.span import Span, span_of
+from .lease import Lease, release
 
 if TYPE_CHECKING:
-    from .._client import Client
+    from .._native import Client, RegisterOptions
+
+_MAX_FD = 2**31 - 1
 
 
 class FdRange(NamedTuple):
@@ -28,76 +27,45 @@ class FdRange(NamedTuple):
     length: int | None = None
 
 
-class _Item(Sized):
-    _fields_ = [
-        ("pointer", c_void_p),
-        ("offset", c_uint64),
-        ("length", c_uint64),
-        ("options", POINTER(RegisterOptions)),
-        ("fd", c_int32),
-        ("reason", c_int32),
-        ("lease", c_void_p),
-        ("message", c_char_p),
-    ]
-
-
-_TAIL = (POINTER(RegisterOptions), POINTER(c_void_p))
-_register = checked("register", c_void_p, c_void_p, c_size_t, *_TAIL)
-_lookup = checked("lookup", c_void_p, c_void_p, c_size_t, *_TAIL)
-_register_fd = checked("register_fd", c_void_p, c_int, c_uint64, c_uint64, *_TAIL)
-_allocate = checked("allocate", c_void_p, c_size_t, *_TAIL)
-_register_batch = declare("register_batch", c_int32, c_void_p, POINTER(_Item), c_size_t)
-
-
-class _Placeholder:
-    """A byte that is registered in the place of empty objects, so that their leases have keys."""
-
-    def __init__(self, client: Client) -> None:
-        self._client = client
-        self._lease: Lease | None = None
-
-    def stand_in(self, span: Span) -> Span:
-        self._lease = self._lease or self._client.allocate(1, label="empty tensors")
-        return span._replace(pointer=self._lease.pointer or 0, owner=(span.owner, self._lease))
-
-
 def _locate(
-    memory: Any, options: RegisterOptions, placeholder: _Placeholder
+    client: Client, memory: Any, options: RegisterOptions, placeholder: list[Lease]
 ) -> tuple[Span, RegisterOptions]:
+    """Empty objects get one byte that they share, so that their leases have keys."""
     span = span_of(memory, options.remote_write)
-    if span.length == 0:
-        return placeholder.stand_in(span), options
+    if not span.length:
+        if not placeholder:
+            own = _native.register_options("", {"label": "empty tensors"})
+            placeholder.append(Lease(_native.allocate(client, 1, own)))
+        byte = placeholder[0]
+        return span._replace(pointer=byte.pointer or 0, owner=(span.owner, byte)), options
     if options.may_stage_for_peers:  # Then registration fills the twin.
         _order.wait_for_current(span)
-    return span, options.for_read_only_memory() if span.read_only else options
+    return span, _native.for_read_only_memory(options) if span.read_only else options
 
 
 def _numbers(item: FdRange) -> tuple[int, int, int]:
     fd = item.fd.fileno() if hasattr(item.fd, "fileno") else item.fd
-    fd = unsigned(fd, "the descriptor", 31, "descriptor")
-    offset = unsigned(item.offset, "the offset")
+    if isinstance(fd, int) and not 0 <= fd <= _MAX_FD:
+        raise Error("descriptor", f"the descriptor is {fd}; it must be from 0 to {_MAX_FD}")
+    fd, offset = _native.unsigned(fd, "the descriptor"), _native.unsigned(item.offset, "the offset")
     if item.length is not None:
-        return fd, offset, unsigned(item.length, "the length")
+        return fd, offset, _native.unsigned(item.length, "the length")
     try:
         return fd, offset, max(os.fstat(fd).st_size - offset, 0)
     except OSError as error:
         raise Error("descriptor", f"descriptor {fd}: {error.strerror}") from None
 
 
-def _lease_of(client: Client, handle: int | None, span: Span | None = None) -> Lease:
-    return Lease(client, handle or 0, span)
-
-
-def one(client: Client, memory: Any, options: RegisterOptions, function: Any = _register) -> Lease:
-    span, fitting = _locate(memory, options, _Placeholder(client))
-    handle = c_void_p()
-    function(client._handle, span.pointer, span.length or 1, fitting, byref(handle))
-    return _lease_of(client, handle.value, span)
+def one(
+    client: Client, memory: Any, options: RegisterOptions, how: Any = _native.register
+) -> Lease:
+    span, options = _locate(client, memory, options, [])
+    return Lease(how(client, span.pointer, span.length or 1, options, span), span)
 
 
 def lookup(client: Client, memory: Any, options: RegisterOptions) -> Lease | None:
     try:
-        return one(client, memory, options, _lookup)
+        return one(client, memory, options, _native.lookup)
     except Error as error:
         if error.reason != "not_found":
             raise
@@ -105,51 +73,27 @@ def lookup(client: Client, memory: Any, options: RegisterOptions) -> Lease | Non
 
 
 def descriptor(client: Client, item: FdRange, options: RegisterOptions) -> Lease:
-    handle = c_void_p()
-    _register_fd(client._handle, *_numbers(item), options, byref(handle))
-    return _lease_of(client, handle.value)
-
-
-def allocate(client: Client, length: int, options: RegisterOptions) -> Lease:
-    handle = c_void_p()
-    length = unsigned(length, "the length", 8 * ctypes.sizeof(c_size_t))
-    _allocate(client._handle, length, options, byref(handle))
-    return _lease_of(client, handle.value)
+    return Lease(_native.register_fd(client, *_numbers(item), options))
 
 
 def batch(client: Client, memories: Iterable[Any], options: RegisterOptions) -> list[Lease | Error]:
     """One result for each item, in order."""
-    located: list[Span | Error | None] = []
-    items = []
-    placeholder = _Placeholder(client)
+    refusals: list[Error | None] = []
+    items: list[_native._Item] = []
+    placeholder: list[Lease] = []
     for memory in memories:
         try:
             if isinstance(memory, FdRange):
-                fd, offset, length = _numbers(memory)
-                item = _Item(fd=fd, offset=offset, length=length, options=ctypes.pointer(options))
-                located.append(None)
+                items.append((None, *_numbers(memory), options, None))
             else:
-                span, fitting = _locate(memory, options, placeholder)
-                item = _Item(pointer=span.pointer, length=span.length or 1, fd=-1)
-                item.options = ctypes.pointer(fitting)
-                located.append(span)
-            items.append(item)
+                span, fitting = _locate(client, memory, options, placeholder)
+                items.append((span.pointer, None, 0, span.length or 1, fitting, span))
+            refusals.append(None)
         except Error as error:
-            located.append(error)
-
-    array = (_Item * len(items))(*items)
-    _register_batch(client._handle, array, len(array))
-    answers = iter(array)
-
-    def result(place: Span | Error | None) -> Lease | Error:
-        if isinstance(place, Error):
-            return place
-        answer = next(answers)
-        if answer.reason:
-            return error_of(answer.reason, answer.message)
-        return _lease_of(client, answer.lease, place)
-
-    return [result(place) for place in located]
+            refusals.append(error)
+    answers = iter(_native.register_batch(client, items))
+    results = (refusal or next(answers) for refusal in refusals)
+    return [each if isinstance(each, Error) else Lease(each, each.owner) for each in results]
 
 
 def collection(client: Client, memories: Any, options: RegisterOptions) -> Any:

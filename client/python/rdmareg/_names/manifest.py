@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import contextlib
-import ctypes
 import json
 import re
 import struct
@@ -12,17 +11,16 @@ import sys
 import time
 import zlib
 from collections.abc import Sequence
-from ctypes import POINTER, c_char_p, c_uint64, c_void_p
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Union
 
-from . import model as _model
-from . import buffers as _named
+from .. import _native
 from .._errors import Error
 from .._memory.lease import Lease, release
+from .._native import as_bytes, unsigned
+from .._transfer.peers import Remote
+from . import model as _model
 from .buffers import Gpu, NamedLease
-from .._native import checked, declare, encode, unsigned
-from .._transfer.peers import Remote, _remote_serialize, _serialize, as_bytes
 
 if TYPE_CHECKING:
     from .._client import Client
@@ -38,19 +36,6 @@ _HEADER = re.compile(rb"rdmareg-manifest (\d{1,9}) (.*)", re.DOTALL)
 _STAMP = struct.Struct("<QQ")
 _SCRATCH_BYTES = max(_STAMP.size, len(_model.INDEX_FAMILY))
 _GRACE_SECONDS = 2.0
-
-
-class _Keys(ctypes.Structure):
-    _fields_ = [
-        ("info", POINTER(_named.NativeInfo)),
-        ("epoch", c_uint64),
-        ("parts", POINTER(c_void_p)),
-        ("stamp", c_void_p),
-    ]
-
-
-_export = checked("name_export", c_void_p, c_char_p, c_char_p, POINTER(POINTER(_Keys)))
-_free_keys = declare("name_keys_free", None, POINTER(_Keys))
 
 
 class ManifestPart(NamedTuple):
@@ -132,20 +117,11 @@ class Manifest:
 
 
 def export(client: Client, name: str, device: str | None) -> Manifest:
-    def copy(remote: int) -> Remote:
-        return Remote.parse(_serialize(_remote_serialize, remote))
-
-    found = POINTER(_Keys)()
-    _export(client._handle, _named.encode_name(name), encode(device, "the device's name"), found)
-    try:
-        keys = found.contents
-        info = keys.info.contents.unpack()
-        parts = (ManifestPart(copy(keys.parts[i]), part.gpu) for i, part in enumerate(info.parts))
-        return Manifest(
-            info.name, info.version, keys.epoch, info.metadata, tuple(parts), copy(keys.stamp)
-        )
-    finally:
-        _free_keys(found)
+    info, epoch, remotes, stamp = _native.name_export(client._handle, name, device)
+    parts = (ManifestPart(Remote.parse(data), part.gpu) for data, part in zip(remotes, info.parts))
+    return Manifest(
+        info.name, info.version, epoch, info.metadata, tuple(parts), Remote.parse(stamp)
+    )
 
 
 def _meter(name: str) -> Callable[[int, int], None]:

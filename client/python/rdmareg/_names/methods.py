@@ -3,26 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from ctypes import POINTER, c_char_p, c_uint64, c_void_p
 from typing import TYPE_CHECKING, Any, cast
 
+from .. import _native
+from .._transfer.endpoint import Endpoint
+from .._transfer.operations import expect
+from . import buffers as _named
 from . import manifest as _manifest
 from . import model as _model
-from . import buffers as _named
-from .._transfer.endpoint import Endpoint
+from .buffers import Gpu, NamedLease, NameInfo
 from .manifest import Manifest, Progress
 from .model import Model
-from .buffers import Gpu, NamedLease, NameInfo, encode_name
-from .._native import checked, unsigned
-from .._transfer.operations import expect
 
 if TYPE_CHECKING:
     from .._client import Client
-
-_remove = checked("name_remove", c_void_p, c_char_p)
-_keep_endpoint = checked("name_keep_endpoint", c_void_p, c_char_p)
-_drop_endpoint = checked("name_drop_endpoint", c_void_p, c_char_p, c_uint64)
-_resume_endpoint = checked("name_resume_endpoint", c_void_p, c_char_p, c_uint64, POINTER(c_void_p))
 
 
 class NameMethods:
@@ -69,11 +63,11 @@ class NameMethods:
 
     def names(self, prefix: str = "") -> list[NameInfo]:
         """The tenant's committed names, in order."""
-        return _named.list_names(self._self, prefix)
+        return _native.name_list(self._self._handle, prefix)
 
     def remove(self, name: str) -> None:
         """Those who hold the buffer keep it until they let go."""
-        _remove(self._self._handle, encode_name(name))
+        _native.name_remove(self._self._handle, name)
 
     def publish(
         self,
@@ -136,15 +130,13 @@ class NameMethods:
 
     def keep_endpoint(self, name: str, endpoint: Endpoint) -> None:
         """The endpoint goes on serving its peer for as long as the name lasts."""
-        _keep_endpoint(expect(endpoint, Endpoint)._handle, encode_name(name))
+        _native.name_keep_endpoint(endpoint, name)
 
     def drop_endpoint(self, name: str, id: int) -> None:
         """Undoes `keep_endpoint`. The endpoint ends, unless a client has it."""
-        _drop_endpoint(self._self._handle, encode_name(name), unsigned(id, "the endpoint's id"))
+        _native.name_drop_endpoint(self._self._handle, name, id)
 
     def resume_endpoint(self, name: str, id: int) -> Endpoint:
         """Takes over one of the name's `endpoints`, still connected and still kept."""
-        handle = c_void_p()
-        number = unsigned(id, "the endpoint's id")
-        _resume_endpoint(self._self._handle, encode_name(name), number, handle)
-        return Endpoint(self._self, handle)
+        handle = _native.name_resume_endpoint(self._self._handle, name, id)
+        return Endpoint(self._self, handle, None)

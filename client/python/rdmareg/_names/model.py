@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import ctypes
 import json
 import sys
 import traceback
@@ -15,6 +14,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from .. import _native
 from .._errors import Error
 from .._gpu import memory as _gpu_memory
 from .._gpu import order as _order
@@ -163,9 +163,9 @@ def publish(
         for run, part, offset in copies:
             target = (leases[part].pointer or 0) + offset
             if run.gpu is None and leases[part].gpu is None:
-                ctypes.memmove(target, run.start, run.end - run.start)
+                _native.copy_host(target, run.start, run.end - run.start)
             elif run.end > run.start:
-                _gpu_memory._copy(target, run.start, run.end - run.start, None)
+                _native.gpu_copy(target, run.start, run.end - run.start, None)
         return _commit(_assemble(leases, None))
     except BaseException as error:
         abandon(leases, error)

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import ctypes
-from ctypes import POINTER, c_char_p, c_int, c_int32, c_int64, c_uint64, c_void_p, py_object
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+from .. import _native
 from .._errors import Error
 from .layout import Layout
 
@@ -35,40 +33,11 @@ _READ_ONLY = 1
 _COPIED = 2
 
 
-class _Tensor(ctypes.Structure):
-    _fields_ = [
-        ("data", c_void_p),
-        ("device", c_int32 * 2),
-        ("ndim", c_int32),
-        ("code", ctypes.c_uint8),
-        ("bits", ctypes.c_uint8),
-        ("lanes", ctypes.c_uint16),
-        ("shape", POINTER(c_int64)),
-        ("strides", POINTER(c_int64)),
-        ("byte_offset", c_uint64),
-    ]
-
-
-class _VersionedTensor(ctypes.Structure):
-    _fields_ = [
-        ("version", ctypes.c_uint32 * 2),
-        ("manager_and_deleter", c_void_p * 2),
-        ("flags", c_uint64),
-        ("tensor", _Tensor),
-    ]
-
-
 class Export(NamedTuple):
     pointer: int  # Of the first element.
     layout: Layout
     read_only: bool
     capsule: Any
-
-
-_is_valid = ctypes.PYFUNCTYPE(c_int, py_object, c_char_p)(("PyCapsule_IsValid", ctypes.pythonapi))
-_contents = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
 
 
 def on_gpu(producer: Any) -> bool:
@@ -89,23 +58,13 @@ def capsule_of(producer: Any) -> Any:
 
 def export(producer: Any) -> Export:
     capsule = capsule_of(producer)
-    flags = 0
-    if _is_valid(capsule, b"dltensor_versioned"):
-        versioned = _VersionedTensor.from_address(_contents(capsule, b"dltensor_versioned"))
-        if versioned.version[0] != 1:
-            raise Error("version", f"the object speaks DLPack {versioned.version[0]}, and we 1")
-        tensor, flags = versioned.tensor, versioned.flags
-    else:
-        tensor = _Tensor.from_address(_contents(capsule, b"dltensor"))
+    pointer, shape, steps, _, bits, lanes, flags = _native.dlpack_read(capsule)
     if flags & _COPIED:
         raise Error("unsupported", "the object exported a copy of its memory, not the memory")
-    itemsize, spare_bits = divmod(tensor.bits * tensor.lanes, 8)
+    itemsize, spare_bits = divmod(bits * lanes, 8)
     if spare_bits:
         raise Error("unsupported", "the elements are not whole bytes; register a view as bytes")
-    rank = tensor.ndim
-    strides = [step * itemsize for step in tensor.strides[:rank]] if tensor.strides else None
-    layout = Layout.of(tensor.shape[:rank], strides, itemsize)
-    pointer = (tensor.data or 0) + tensor.byte_offset
+    layout = Layout.of(shape, [step * itemsize for step in steps] if steps else None, itemsize)
     return Export(pointer, layout, bool(flags & _READ_ONLY), capsule)
 
 
@@ -118,22 +77,5 @@ def wrap(
     if code is None or any(step % layout.itemsize for step in layout.strides):
         raise BufferError(f"DLPack cannot describe {dtype} with strides of {layout.strides} bytes")
     strides = [step // layout.itemsize for step in layout.strides]
-    flags = 0 if versioned else None
-    return _capsule(first, device, (code, bits, 1), layout.shape, strides, flags, owner)
-
-
-def _capsule(
-    first: int, device: tuple[int, int], kind: tuple[int, int, int], shape: tuple[int, ...],
-    strides: list[int], flags: int | None, owner: Any
-) -> Any:
-    """NumPy supplies the capsule, since its deleter is safe on any thread. It reads no element."""
-    import numpy
-
-    interface = {"version": 3, "data": (first, False), "typestr": "|u1", "shape": shape}
-    interface["strides"] = tuple(strides)
-    array = numpy.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
-    capsule = array.__dlpack__()
-    tensor = _Tensor.from_address(_contents(capsule, b"dltensor"))
-    tensor.device[:] = device
-    tensor.code, tensor.bits, tensor.lanes = kind
-    return capsule
+    kind, flags = (code, bits, 1), 0 if versioned else None
+    return _native.dlpack_capsule(first, device, kind, layout.shape, strides, flags, owner)

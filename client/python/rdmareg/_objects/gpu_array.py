@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from .. import _native
 from .._gpu import order as _order
 from .._gpu import topology as _topology
 from . import dlpack as _dlpack
@@ -40,7 +41,7 @@ class Exportable:
         if copy or tuple(dl_device or device) != device:
             raise BufferError("rdmareg exports memory only where it lies; copy the result")
         if stream != _NO_WAIT:
-            _order.stream_wait(_order.gpu_at(first), DEFAULT_STREAM, 0)
+            _native.gpu_stream_wait(_order.gpu_at(first), DEFAULT_STREAM, None)
         versioned = max_version is not None and max_version[0] >= 1
         return _dlpack.wrap(first, device, dtype, layout, versioned, self)
 

@@ -7,7 +7,6 @@ which would take the sender's tensor out of the name. Ours is in a memfd already
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import fcntl
 import functools
 import mmap
@@ -15,8 +14,8 @@ import os
 import weakref
 from typing import Any
 
+from .. import _native
 from .._errors import Error
-from .span import address_of
 
 
 class HostPart:
@@ -26,7 +25,7 @@ class HostPart:
         self._memory = memory
         self._keep = keep
         self._pid = os.getpid()
-        self.pointer = address_of(memory)
+        self.pointer = _native.address_of(memory)
         self.read_only = memory.readonly
 
     def __len__(self) -> int:
@@ -34,9 +33,7 @@ class HostPart:
 
     def view(self, offset: int, length: int) -> Any:
         """It claims to be writable, since PyTorch takes no other buffer."""
-        view = (ctypes.c_ubyte * length).from_address(self.pointer + offset)
-        vars(view)["owner"] = self
-        return view
+        return _native.view(self.pointer + offset, length, True, self)
 
     def storage(self, offset: int, length: int) -> Any:
         import torch

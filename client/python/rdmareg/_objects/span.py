@@ -10,6 +10,7 @@ import weakref
 from typing import Any, Callable, NamedTuple, cast
 
 from .._errors import Error
+from .._native import address_of
 from . import dlpack as _dlpack
 from .guard import Guard
 from .layout import Layout
@@ -29,34 +30,6 @@ class Span(NamedTuple):
     # The stream that the object's framework would use now, if a GPU can write the memory.
     current_stream: Callable[[], int | None] | None
     guard: Guard | None
-
-
-class _PyBuffer(ctypes.Structure):
-    _fields_ = [
-        ("buf", ctypes.c_void_p),
-        ("obj", ctypes.c_void_p),
-        ("len", ctypes.c_ssize_t),
-        ("itemsize", ctypes.c_ssize_t),
-        ("readonly", ctypes.c_int),
-        ("ndim", ctypes.c_int),
-        ("format_shape_strides_suboffsets_internal", ctypes.c_void_p * 5),
-    ]
-
-
-_PYBUF_STRIDES = 0x18
-_get_buffer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p, ctypes.c_int)(
-    ("PyObject_GetBuffer", ctypes.pythonapi)
-)
-_release_buffer = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyBuffer_Release", ctypes.pythonapi))
-
-
-def address_of(view: memoryview) -> int:
-    """The address of a view's first element. ctypes alone cannot tell for read-only memory."""
-    buffer = _PyBuffer()
-    _get_buffer(view, ctypes.byref(buffer), _PYBUF_STRIDES)
-    address = int(buffer.buf or 0)
-    _release_buffer(ctypes.byref(buffer))
-    return address
 
 
 def _span(

@@ -4,84 +4,14 @@ from __future__ import annotations
 
 import ipaddress
 from collections.abc import Iterable
-from ctypes import POINTER, byref, create_string_buffer
-from ctypes import c_char_p, c_size_t, c_uint8, c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Any
 
+from .. import _native
 from .._errors import Error
-from .._memory.lease import _PATHS, Lease, Segment, _Segment, borrow
-from .._native import Sized, checked, declare, encode, unsigned
-from .._memory.options import access_bits, access_letters
 
-_TRANSPORTS = ["rc", "uc"]
-_NUMBERS = ["qp_number", "psn", "mtu", "lid", "read_depth"]
-
-
-class NativeAddress(Sized):
-    _fields_ = [
-        ("gid", c_uint8 * 16),
-        ("qp_number", c_uint32),
-        ("psn", c_uint32),
-        ("mtu", c_uint32),
-        ("lid", c_uint32),
-        ("transport", c_uint32),
-        ("read_depth", c_uint32),
-        ("epoch", c_uint64),
-    ]
-
-    def unpack(self) -> Address:
-        if self.transport >= len(_TRANSPORTS):
-            raise Error("version", f"the address has transport {self.transport}; upgrade rdmareg")
-        return Address(
-            gid=ipaddress.IPv6Address(bytes(self.gid)),
-            transport=_TRANSPORTS[self.transport],
-            epoch=self.epoch,
-            **{name: getattr(self, name) for name in _NUMBERS},
-        )
-
-
-class _RemoteInfo(Sized):
-    _fields_ = [
-        ("length", c_uint64),
-        ("epoch", c_uint64),
-        ("path", c_uint32),
-        ("access", c_uint32),
-        ("segments", POINTER(_Segment)),
-        ("segment_count", c_size_t),
-    ]
-
-
-_set_ip = checked("address_set_ip", POINTER(NativeAddress), c_char_p)
-_address_serialize = checked("address_serialize", c_void_p, c_void_p, c_size_t, POINTER(c_size_t))
-_address_parse = checked("address_parse", c_char_p, c_size_t, POINTER(NativeAddress))
-_from_lease = checked("remote_from_lease", c_void_p, c_char_p, POINTER(c_void_p))
-_from_segments = checked("remote_from_segments", c_void_p, c_size_t, c_uint32, POINTER(c_void_p))
-_remote_serialize = checked("remote_serialize", c_void_p, c_void_p, c_size_t, POINTER(c_size_t))
-_remote_parse = checked("remote_parse", c_char_p, c_size_t, POINTER(c_void_p))
-_remote_info = checked("remote_get_info", c_void_p, POINTER(_RemoteInfo))
-_remote_free = declare("remote_free", None, c_void_p)
-
-
-def transport_number(name: str) -> int:
-    if str(name).lower() not in _TRANSPORTS:
-        raise Error("invalid", f"the transport is {name!r}; use 'rc' or 'uc'")
-    return _TRANSPORTS.index(name.lower())
-
-
-def as_bytes(data: Any, what: str) -> bytes:
-    try:
-        return memoryview(data).tobytes()
-    except TypeError:
-        raise Error("invalid", f"{what} must be bytes, not a {type(data).__name__}") from None
-
-
-def _serialize(function: Callable[..., None], value: Any) -> bytes:
-    length = c_size_t()
-    function(value, None, 0, length)
-    data = create_string_buffer(length.value)
-    function(value, data, len(data), length)
-    return data.raw
+if TYPE_CHECKING:
+    from .._memory.lease import Segment
 
 
 @dataclass(frozen=True)
@@ -104,16 +34,11 @@ class Address:
     @classmethod
     def from_ip(cls, ip: object, qp_number: int, psn: int = 0, **fields: Any) -> Address:
         """The address of a RoCE peer at an IPv4 or IPv6 address."""
-        native = NativeAddress()
-        _set_ip(native, encode(str(ip), "the IP address"))
-        return cls(ipaddress.IPv6Address(bytes(native.gid)), qp_number, psn, **fields)
+        return cls(ipaddress.IPv6Address(_native.gid_of(str(ip))), qp_number, psn, **fields)
 
     @classmethod
     def parse(cls, data: bytes) -> Address:
-        native = NativeAddress()
-        data = as_bytes(data, "an address")
-        _address_parse(data, len(data), native)
-        return native.unpack()
+        return cls._of(_native.address_parse(data))
 
     @property
     def ip(self) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
@@ -121,19 +46,19 @@ class Address:
         return self.gid.ipv4_mapped or self.gid
 
     def __bytes__(self) -> bytes:
-        return _serialize(_address_serialize, byref(self._native()))
+        return _native.address_serialize(self._fields())
 
-    def _native(self) -> NativeAddress:
+    @classmethod
+    def _of(cls, fields: _native._Address) -> Address:
+        return cls(ipaddress.IPv6Address(fields[0]), *fields[1:])
+
+    def _fields(self) -> _native._Address:
         try:
             gid = ipaddress.IPv6Address(self.gid).packed
         except ValueError as error:
             raise Error("invalid", f"the GID is bad: {error}; see Address.from_ip") from None
-        return NativeAddress(
-            gid=(c_uint8 * 16)(*gid),
-            transport=transport_number(self.transport),
-            epoch=unsigned(self.epoch, "the epoch", reason="invalid"),
-            **{name: unsigned(getattr(self, name), name, 32, "invalid") for name in _NUMBERS},
-        )
+        return (gid, self.qp_number, self.psn, self.mtu, self.lid, self.transport, self.read_depth,
+                self.epoch)
 
 
 class Remote:
@@ -142,36 +67,20 @@ class Remote:
     It holds keys: whoever has it, and a connection to that tenant, can use the memory.
     """
 
-    def __init__(self, make: Callable[..., None], *arguments: Any) -> None:
-        self._handle = c_void_p()
-        make(*arguments, self._handle)
-        self._info = _RemoteInfo()
-        _remote_info(self._handle, self._info)
-
-    def __del__(self, free: Callable[..., None] = _remote_free) -> None:
-        free(self._handle)
+    def __init__(self, handle: _native.Remote) -> None:
+        self._handle = handle
 
     @classmethod
     def parse(cls, data: bytes) -> Remote:
-        data = as_bytes(data, "a remote descriptor")
-        return cls(_remote_parse, data, len(data))
+        return cls(_native.remote_parse(data))
 
     @classmethod
     def from_segments(cls, segments: Iterable[tuple[int, int, int]], access: str = "rwa") -> Remote:
         """A plain verbs peer's memory: the (address, length, rkey) of each part, in order."""
-        parts = [
-            _Segment(unsigned(at, "address"), unsigned(n, "length"), 0, unsigned(key, "rkey", 32))
-            for at, n, key in segments
-        ]
-        return cls(_from_segments, (_Segment * len(parts))(*parts), len(parts), access_bits(access))
-
-    @classmethod
-    def _of(cls, lease: Lease, device: str | None) -> Remote:
-        with borrow(lease) as (handle,):
-            return cls(_from_lease, handle, encode(device, "the device's name"))
+        return cls(_native.remote_from_segments(segments, access))
 
     def __bytes__(self) -> bytes:
-        return _serialize(_remote_serialize, self._handle)
+        return _native.remote_serialize(self._handle)
 
     def __reduce__(self) -> Any:
         return Remote.parse, (bytes(self),)
@@ -181,22 +90,22 @@ class Remote:
 
     @property
     def length(self) -> int:
-        return int(self._info.length)
+        return _native.remote_info(self._handle)[0]
 
     @property
     def access(self) -> str:
-        return access_letters(self._info.access)
+        return _native.remote_info(self._handle)[1]
 
     @property
     def epoch(self) -> int:
-        return int(self._info.epoch)
+        return _native.remote_info(self._handle)[2]
 
     @property
     def path(self) -> str:
         """That of the peer's lease. If it is "staged", the peer must sync around our access."""
-        return _PATHS.get(self._info.path, "unknown")
+        return _native.remote_info(self._handle)[3]
 
     @property
     def segments(self) -> list[Segment]:
         """Their lkeys are 0."""
-        return [part.unpack() for part in self._info.segments[: self._info.segment_count]]
+        return _native.remote_segments(self._handle)

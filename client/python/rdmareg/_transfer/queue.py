@@ -1,46 +1,20 @@
-"""Completion queues.
-
-C is given a fresh number for each operation's tag. Its Record keeps the program's tag, and keeps
-the leases and their objects alive until the completion has been taken.
-"""
+"""Completion queues, and the coroutines that wait on them."""
 
 from __future__ import annotations
 
-import threading
-import time
-from ctypes import POINTER, Structure, c_char_p, c_int, c_int32, c_size_t, c_uint32, c_uint64
-from ctypes import c_void_p
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Callable, TypeVar
+from typing import TYPE_CHECKING, Any
 
+from .. import _native
 from .._errors import Error
-from .._objects.guard import Arrival, check_arrivals
-from .._native import checked, declare, error_of, unsigned
-from .._gpu.order import milliseconds
+from .._objects.guard import check_arrivals
 
 if TYPE_CHECKING:
     import asyncio
 
-    from .._client import Client
-
-_T = TypeVar("_T")
-
-OPCODES = {
-    "write": 1,
-    "write_immediate": 2,
-    "read": 3,
-    "send": 4,
-    "send_immediate": 5,
-    "receive": 6,
-    "compare_swap": 7,
-    "fetch_add": 8,
-}
-_OPCODE_NAMES = {number: name for name, number in OPCODES.items()}
-_IMMEDIATE = 1 << 0
-_BY_WRITE = 1 << 1
-
-_BATCH = 64
-_SIGNAL_INTERVAL = 0.25  # Python runs signal handlers only between calls into C.
+_ANY = 0  # In the place of an operation's number: a wait for whatever completes.
 
 
 @dataclass(frozen=True)
@@ -61,153 +35,124 @@ class Completion:
         return self.error is None
 
 
-class NativeCompletion(Structure):
-    _fields_ = [
-        ("tag", c_uint64),
-        ("endpoint", c_uint64),
-        ("bytes", c_uint64),
-        ("message", c_char_p),
-        ("reason", c_int32),
-        ("opcode", c_uint32),
-        ("flags", c_uint32),
-        ("immediate", c_uint32),
-        ("reserved", c_uint64 * 2),
-    ]
-
-    @property
-    def by_write(self) -> bool:
-        return bool(self.flags & _BY_WRITE)
-
-
-@dataclass
-class Record:
-    number: int
-    tag: int
-    opcode: int
-    holds: Any
-    # Runs when the completion is taken, and returns its notice.
-    finish: Callable[[NativeCompletion], bytes | None] | None = None
-    completion: Completion | None = None
-    arrival: Arrival | None = None
-
-
-_create = checked("queue_create", c_void_p, c_uint32, POINTER(c_void_p))
-_close = declare("queue_close", None, c_void_p)
-_poll = checked("queue_poll", c_void_p, c_void_p, c_size_t, POINTER(c_size_t))
-_wait = checked("queue_wait", c_void_p, c_void_p, c_size_t, POINTER(c_size_t), c_uint32)
-_fd = checked("queue_fd", c_void_p, POINTER(c_int))
-
-
 class Queue:
     """Where endpoints' completions go, from `client.queue()` or `endpoint.queue`. Thread-safe.
 
     It ends with its last reference and its last endpoint.
     """
 
-    def __init__(self, client: Client, make: Callable[..., None], *arguments: Any) -> None:
-        self._handle = c_void_p()
-        make(*arguments, self._handle)
-        self._client = client
-        self._records: dict[int, Record] = {}
-        self._taken: dict[int, Completion] = {}  # By coroutines or interrupted calls; unclaimed.
-        self._sleepers: list[asyncio.Future[None]] = []
-
-    def __del__(self, close: Callable[..., None] = _close) -> None:
-        close(self._handle)
+    def __init__(self, handle: _native.Queue) -> None:
+        self._handle = handle
+        self._watchers: dict[asyncio.AbstractEventLoop, _Watcher] = {}
 
     def __reduce__(self) -> Any:
         raise TypeError("a Queue cannot be copied or pickled")
 
     def poll(self) -> list[Completion]:
         """Takes completions, without waiting. It has taken all when it returns none."""
-        return self._claim() or list(self._take(_poll).values())
+        check_arrivals()
+        return _native.queue_poll(self._handle)
 
     def wait(self, timeout: float | None = None) -> list[Completion]:
         """Takes at least one completion, or raises "timeout". The default is the client's."""
-        return self._claim() or list(self._within(timeout, self._take, _wait).values())
+        return _native.queue_wait(self._handle, timeout, check_arrivals)
 
     async def wait_async(self) -> list[Completion]:
-        """Like `wait`, for one asyncio loop. Bound it with asyncio.wait_for."""
-        await self._until(lambda: bool(self._taken))
-        return self._claim()
+        """Like `wait`, for asyncio. Bound it with asyncio.wait_for."""
+        while not (completions := self.poll()):
+            await self._sleep(None)
+        return completions
 
     def fileno(self) -> int:
         """A descriptor for select or epoll. When it is readable, poll until that gives nothing."""
-        fd = c_int()
-        _fd(self._handle, fd)
-        return fd.value
+        return _native.queue_fds(self._handle)[2]
 
-    def _take(self, function: Callable[..., None], *timeout: int) -> dict[int, Completion]:
-        batch, count = (NativeCompletion * _BATCH)(), c_size_t()
-        taken = self._taken  # If Ctrl-C comes as C returns, they wait there for the next call.
-        check_arrivals()
-        try:
-            function(self._handle, batch, len(batch), count, *timeout)
-            taken = {}
-        finally:
-            for native in batch[: count.value]:
-                taken[native.tag] = self._resolve(native)
-        return taken
+    async def _until_ended(self, record: _native.Record) -> None:
+        while not record.ended:
+            _collect(self._handle)
+            if not record.ended:
+                await self._sleep(record)
 
-    def _claim(self) -> list[Completion]:
-        claimed = (self._taken.pop(number, None) for number in list(self._taken))
-        return [completion for completion in claimed if completion]
-
-    def _resolve(self, native: NativeCompletion) -> Completion:
-        record = self._records.pop(native.tag, None) or Record(0, 0, 0, None)
-        error = error_of(native.reason, native.message) if native.reason else None
-        if record.arrival and (error is None or error.reason == "stale"):
-            error = record.arrival.check() or error
-        record.completion = Completion(
-            tag=record.tag,
-            endpoint=native.endpoint,
-            operation=_OPCODE_NAMES.get(native.opcode, "unknown"),
-            length=native.bytes,
-            error=error,
-            immediate=native.immediate if native.flags & _IMMEDIATE else None,
-            by_write=native.by_write,
-            notice=record.finish(native) if record.finish else None,
-        )
-        record.holds = record.finish = record.arrival = None
-        return record.completion
-
-    def _within(self, timeout: float | None, call: Callable[..., _T], *arguments: Any) -> _T:
-        """Calls with a last argument in milliseconds, in slices that let Ctrl-C through."""
-        milliseconds(timeout)
-        deadline = time.monotonic() + (self._client._timeout if timeout is None else timeout)
-        main = threading.current_thread() is threading.main_thread()
-        while True:
-            left = max(deadline - time.monotonic(), 0)
-            try:
-                return call(*arguments, milliseconds(min(left, _SIGNAL_INTERVAL) if main else left))
-            except Error as error:
-                if error.reason != "timeout" or time.monotonic() >= deadline:
-                    raise
-
-    async def _until(self, done: Callable[[], bool]) -> None:
+    async def _sleep(self, record: _native.Record | None) -> None:
         import asyncio
 
-        loop, fd = asyncio.get_running_loop(), self.fileno()
-        while not done():
-            if taken := self._take(_poll):
-                self._taken.update(taken)
-                self._wake_sleepers()
-                continue
-            if not self._sleepers:
-                loop.add_reader(fd, self._wake_sleepers)
-            self._sleepers.append(sleeper := loop.create_future())
-            try:
-                await sleeper
-            finally:
-                self._sleepers.remove(sleeper)
-                if not self._sleepers:
-                    loop.remove_reader(fd)
-
-    def _wake_sleepers(self) -> None:
-        for sleeper in self._sleepers:
-            if not sleeper.done():
-                sleeper.set_result(None)
+        loop = asyncio.get_running_loop()
+        if loop not in self._watchers:
+            self._watchers[loop] = _Watcher(self._handle, loop)
+        watcher = self._watchers[loop]
+        try:
+            with watcher.future(record) as future:
+                await future
+        finally:
+            if not watcher.futures:
+                self._watchers.pop(loop).close()
 
 
-def create(client: Client, entries: int) -> Queue:
-    return Queue(client, _create, client._handle, unsigned(entries, "entries", 32, "invalid"))
+def _collect(queue: _native.Queue) -> None:
+    """Ends the operations that the library has completions for, and leaves those for `poll`."""
+    check_arrivals()
+    _native.queue_collect(queue)
+
+
+class _Watcher:
+    """Wakes the coroutines of one event loop, each only for what it awaits.
+
+    Whoever takes an operation's completion rings the alarm, so it need not be this loop.
+    """
+
+    def __init__(self, queue: _native.Queue, loop: asyncio.AbstractEventLoop) -> None:
+        self._queue = queue
+        self._loop = loop
+        self._alarm = _native.alarm()
+        self._to_collect, self._to_poll, _ = _native.queue_fds(queue)
+        # By the number of the operation. Each is a set that keeps its order.
+        self.futures: dict[int, dict[asyncio.Future[None], None]] = {}
+        loop.add_reader(self._to_collect, self._on_completions)
+        loop.add_reader(self._alarm.fd, self._on_alarm)
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._to_collect)
+        self._loop.remove_reader(self._alarm.fd)
+
+    @contextlib.contextmanager
+    def future(self, record: _native.Record | None) -> Iterator[asyncio.Future[None]]:
+        """One that is done when the operation has ended, or with none, when `poll` has work."""
+        number, future = record.number if record else _ANY, self._loop.create_future()
+        futures = self.futures.setdefault(number, {})
+        try:
+            futures[future] = None
+            if record:
+                _native.alarm_notify(self._alarm, record)
+            elif len(futures) == 1:
+                self._loop.add_reader(self._to_poll, self._on_ready)
+            yield future
+        finally:
+            futures.pop(future, None)
+            if not futures:
+                del self.futures[number]
+                if not record:
+                    self._loop.remove_reader(self._to_poll)
+
+    def _on_completions(self) -> None:
+        try:
+            _collect(self._queue)
+        except Error:  # The queue has ended, as each coroutine now finds out for itself.
+            for number in self.futures:
+                self._wake(number)
+        self._on_alarm()
+
+    def _on_alarm(self) -> None:
+        ended = self._alarm.ended[:]
+        for number in ended:
+            self._wake(number)
+        _native.alarm_acknowledge(self._alarm, len(ended))
+
+    def _on_ready(self) -> None:
+        """One is enough, since it takes all. If it does not, the loop calls this again."""
+        if future := next((each for each in self.futures[_ANY] if not each.done()), None):
+            future.set_result(None)
+
+    def _wake(self, number: int) -> None:
+        for future in self.futures.get(number, ()):
+            if not future.done():
+                future.set_result(None)
