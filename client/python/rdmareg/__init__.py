@@ -69,7 +69,8 @@ for _module in (_sys.modules[__name__], gpu):
             _value.__module__ = _module.__name__
 
 # The pickles of the first release name the private modules that it had.
-for _name in "direct endpoint layout lease manifest named operations peers queue register".split():
-    _sys.modules[f"{__name__}._{_name}"] = _sys.modules[__name__]
-_sys.modules[f"{__name__}._tensors"] = _sys.modules[__name__]
-_sys.modules[f"{__name__}._gpu_topology"] = _sys.modules[f"{__name__}._gpu_memory"] = gpu
+for _name in """
+    direct endpoint gpu_memory gpu_topology layout lease manifest named operations peers queue
+    register tensors
+""".split():
+    _sys.modules[f"{__name__}._{_name}"] = gpu if "gpu" in _name else _sys.modules[__name__]
