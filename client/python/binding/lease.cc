@@ -261,9 +261,10 @@ bool Lease::Acquired(rdmareg_reason reason) {
     Filled();
     return true;
   }
+  if (raw == nullptr) return false;
   // Waiting here frees an interrupted draft's name and quota before the program can try again.
   const WithoutGil scope;
-  rdmareg_release_deferred(std::exchange(raw, nullptr));
+  rdmareg_release(std::exchange(raw, nullptr));
   return false;
 }
 

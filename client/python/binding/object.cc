@@ -7,19 +7,6 @@
 namespace rdmareg::python {
 namespace {
 
-// The package imports this module, so its classes can only be looked up when they are needed.
-Ref PublicClass(const char* name) {
-  static PyObject* package = nullptr;
-  if (PyErr_Occurred()) return Raised();
-  if (package == nullptr) package = PyImport_ImportModule("rdmareg");
-  Ref scope = Ref::Share(package);
-  if (constexpr std::string_view kGpu = "gpu."; scope && std::string_view(name).starts_with(kGpu)) {
-    scope = Ref::Steal(PyObject_GetAttrString(package, "gpu"));
-    name += kGpu.size();
-  }
-  return scope ? Ref::Steal(PyObject_GetAttrString(scope.get(), name)) : Raised();
-}
-
 Ref ErrorOf(rdmareg_reason reason, const Ref& message) {
   return Make("Error", Tuple({rdmareg_reason_name(reason), message}));
 }
@@ -56,6 +43,19 @@ Ref Dict(Fields fields) {
     if (!dict || !value || PyDict_SetItemString(dict.get(), key, value.get()) != 0) return Raised();
   }
   return dict;
+}
+
+// The package imports this module, so its classes can only be looked up when they are needed.
+Ref PublicClass(const char* name) {
+  static PyObject* package = nullptr;
+  if (PyErr_Occurred()) return Raised();
+  if (package == nullptr) package = PyImport_ImportModule("rdmareg");
+  Ref scope = Ref::Share(package);
+  if (constexpr std::string_view kGpu = "gpu."; scope && std::string_view(name).starts_with(kGpu)) {
+    scope = Ref::Steal(PyObject_GetAttrString(package, "gpu"));
+    name += kGpu.size();
+  }
+  return scope ? Ref::Steal(PyObject_GetAttrString(scope.get(), name)) : Raised();
 }
 
 Ref Make(const char* name, Fields fields) {

@@ -94,7 +94,9 @@ Ref DictOf(const Ref& list_of_pairs);
 
 using Fields = std::initializer_list<std::pair<const char*, Value>>;
 Ref Dict(Fields fields);
-// An instance of a public class, such as "Port" or "gpu.Info". These run Python code.
+// A class of the package, such as "Port" or "gpu.Info". It is null if an exception is set already.
+Ref PublicClass(const char* name);
+// An instance of one. These run Python code.
 Ref Make(const char* name, Fields fields);
 Ref Make(const char* name, const Ref& arguments);
 

@@ -37,6 +37,21 @@ class SavedException {
   PyObject *type_, *value_, *traceback_;
 };
 
+// A frozen dataclass's `__init__` would cost more than all the rest of taking a completion.
+Ref NewCompletion(const Value (&values)[8]) {
+  constexpr auto intern = PyUnicode_InternFromString;
+  static PyObject* const fields[] = {intern("tag"),      intern("endpoint"), intern("operation"),
+                                     intern("length"),   intern("error"),    intern("immediate"),
+                                     intern("by_write"), intern("notice")};
+  const Ref type = PublicClass("Completion");
+  if (!type) return Raised();
+  Ref completion = Ref::Steal(PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(type.get()), 0));
+  for (size_t i = 0; completion && i < std::size(fields); ++i) {
+    if (PyObject_GenericSetAttr(completion.get(), fields[i], values[i].get()) != 0) return Raised();
+  }
+  return completion;
+}
+
 Ref Create(Handle<Client>& client, Unsigned<uint32_t, "entries", RDMAREG_INVALID>& entries) {
   Handle<Queue> queue = Queue::Empty(client);
   if (!queue || !Call(rdmareg_queue_create, *client, *entries, &queue->raw)) return Raised();
@@ -176,11 +191,16 @@ Ref Record::Completion() {
                                                    {RDMAREG_OP_RECEIVE, "receive"},
                                                    {RDMAREG_OP_COMPARE_SWAP, "compare_swap"},
                                                    {RDMAREG_OP_FETCH_ADD, "fetch_add"}});
-  Ref made =
-      Make("Completion",
-           Tuple({tag, result->endpoint, name, result->bytes, Failure(),
-                  ValueIf((result->flags & RDMAREG_COMPLETION_IMMEDIATE) != 0, result->immediate),
-                  (result->flags & RDMAREG_COMPLETION_BY_WRITE) != 0, notice ? notice : None()}));
+  const Value fields[] = {
+      tag,
+      result->endpoint,
+      name,
+      result->bytes,
+      Failure(),
+      ValueIf((result->flags & RDMAREG_COMPLETION_IMMEDIATE) != 0, result->immediate),
+      (result->flags & RDMAREG_COMPLETION_BY_WRITE) != 0,
+      notice ? notice : None()};
+  Ref made = NewCompletion(fields);
   if (!made) return made;
   // Another thread may have made one meanwhile, and all must see the same outcome.
   if (!completion) completion = made;
@@ -289,7 +309,7 @@ int Queue::Collect() {
 }
 
 Ref Queue::Poll() {
-  if (PyDict_Size(ready.get()) == 0 || birth.inherited()) Collect();
+  while ((PyDict_Size(ready.get()) == 0 || birth.inherited()) && Collect() > 0) continue;
   // Other threads can run while the completions are made, so these are set aside meanwhile.
   const Ref records = PyErr_Occurred() ? Raised() : Ref::Steal(PyDict_Values(ready.get()));
   std::vector<Handle<Record>> claimed;

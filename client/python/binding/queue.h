@@ -40,7 +40,7 @@ struct Record {
   static constexpr char kName[] = "rdmareg._native.Record";
   void Traverse(const Visitor& visit) const;
   bool ended() const { return result.has_value(); }
-  // The rdmareg.Completion of one that has ended. Making it runs Python code.
+  // The rdmareg.Completion of one that has ended. Making it may run Python code.
   Ref Completion();
   Ref Failure();
 

@@ -104,7 +104,10 @@ class Client(NameMethods):
         native = register_options(access, options)
         if isinstance(memory, _register.FdRange):
             return _register.descriptor(self._handle, memory, native)
-        if isinstance(memory, (list, tuple, Mapping)):
+        # Asking the abstract class is slow, and most objects can be told from a mapping sooner.
+        if isinstance(memory, (list, tuple)) or (
+            hasattr(memory, "keys") and isinstance(memory, Mapping)
+        ):
             return _register.collection(self._handle, memory, native)
         return _register.one(self._handle, memory, native)
 
