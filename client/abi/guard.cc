@@ -9,9 +9,7 @@
 #include <string_view>
 
 #include "base/version.h"
-#include "client/client.h"
 #include "client/support/interrupt.h"
-#include "client/support/log.h"
 
 namespace rdmareg::client {
 namespace {
@@ -54,21 +52,6 @@ rdmareg_reason ReportException() {
   } catch (...) {
     return Remember(Reason::kInternal, "an unknown exception");
   }
-}
-
-Result<Client*> Unwrap(rdmareg_client* handle) {
-  RDMAREG_TRY(NotNull(handle, "client"));
-  auto* const client = reinterpret_cast<Client*>(handle);
-  RDMAREG_TRY(client->stamp().Check());
-  return client;
-}
-
-Result<Lease*> Unwrap(const rdmareg_lease* handle) {
-  RDMAREG_TRY(NotNull(handle, "lease"));
-  auto* const lease = reinterpret_cast<Lease*>(const_cast<rdmareg_lease*>(handle));
-  if (lease->released()) return Fail(Reason::kInvalid, "the lease has been released already");
-  RDMAREG_TRY(lease->client().stamp().Check());
-  return lease;
 }
 
 Status CopySized(const void* theirs, void* ours, size_t our_size) {

@@ -1,4 +1,5 @@
-// What every function of the C ABI needs: a guard, handles, and structs that carry their size.
+// What every function of the C ABI needs: a guard against exceptions, and structs that carry their
+// size.
 #ifndef RDMAREG_CLIENT_ABI_GUARD_H_
 #define RDMAREG_CLIENT_ABI_GUARD_H_
 
@@ -8,14 +9,8 @@
 
 #include "client/support/status.h"
 #include "rdmareg/core.h"
-#include "rdmareg/transfer.h"
 
 namespace rdmareg::client {
-
-class Client;
-class Endpoint;
-class Lease;
-class Queue;
 
 // Makes `failure` this thread's last error and returns its reason.
 [[gnu::cold]] rdmareg_reason Report(const Status& failure);
@@ -35,22 +30,6 @@ rdmareg_reason Guard(Body&& body) {
 
 inline Status NotNull(const void* argument, const char* name) {
   return argument != nullptr ? Status() : Fail(Reason::kInvalid, "`%s` is NULL", name);
-}
-
-// These refuse NULL and the handles of a parent process.
-Result<Client*> Unwrap(rdmareg_client* handle);
-Result<Lease*> Unwrap(const rdmareg_lease* handle);
-Result<Queue*> Unwrap(rdmareg_queue* handle);
-Result<Endpoint*> Unwrap(rdmareg_endpoint* handle);
-inline rdmareg_lease* Wrap(Lease* lease) { return reinterpret_cast<rdmareg_lease*>(lease); }
-
-// Guards `body`, which takes the object behind the handle.
-template <typename Handle, typename Body>
-rdmareg_reason With(Handle* handle, Body body) {
-  return Guard([&]() -> Status {
-    RDMAREG_ASSIGN(auto* const object, Unwrap(handle));
-    return body(*object);
-  });
 }
 
 // Copies a caller's struct that starts with its size. Fields that an older caller lacks are left

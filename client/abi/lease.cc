@@ -1,13 +1,49 @@
-// The C ABI: what a lease can tell.
-#include "client/cache/lease.h"
-
+// The C ABI: what a lease can tell, and syncing its memory.
 #include <algorithm>
+#include <cinttypes>
 #include <memory>
+#include <span>
+#include <vector>
 
-#include "client/abi/guard.h"
-#include "client/abi/memory_hold.h"
+#include "client/abi/handles.h"
+#include "client/gpu/stream.h"
+#include "rdmareg/gpu.h"
 
 namespace rdmareg::client {
+namespace {
+
+Status Sync(const Lease& lease, uint32_t direction, std::span<const Range> ranges,
+            const rdmareg_sync_options& how) {
+  if (direction != RDMAREG_SYNC_TO_PEER && direction != RDMAREG_SYNC_FROM_PEER) {
+    return Fail(Reason::kInvalid, "%u is no direction to sync in", direction);
+  }
+  std::vector<Range> in_buffer;
+  in_buffer.reserve(ranges.size());
+  for (const auto& [offset, length] : ranges) {
+    if (offset > lease.length() || length > lease.length() - offset) {
+      return Fail(Reason::kRange,
+                  "%" PRIu64 " bytes at offset %" PRIu64 " are not within a lease of %" PRIu64,
+                  length, offset, lease.length());
+    }
+    if (length == 0) continue;
+    RDMAREG_TRY(lease.CheckMapped(offset, length));
+    const uint64_t start = lease.buffer_offset() + offset;
+    if (!in_buffer.empty() && in_buffer.back().offset + in_buffer.back().length == start) {
+      in_buffer.back().length += length;
+    } else {
+      in_buffer.push_back({start, length});
+    }
+  }
+  // What a peer wrote before the keys died is still worth having.
+  if (direction == RDMAREG_SYNC_TO_PEER) RDMAREG_TRY(lease.Resolve().status());
+  Buffer& buffer = *lease.buffer();
+  const Deadline deadline = gpu::DeadlineIn(how.timeout_ms);
+  RDMAREG_TRY((gpu::PendingWork{how.stream, how.event}.Await(buffer.context, deadline)));
+  return direction == RDMAREG_SYNC_TO_PEER ? buffer.SyncToPeer(in_buffer, deadline)
+                                           : buffer.SyncFromPeer(in_buffer, deadline);
+}
+
+}  // namespace
 
 extern "C" {
 
@@ -16,7 +52,7 @@ rdmareg_reason rdmareg_lease_check(const rdmareg_lease* lease) {
 }
 
 rdmareg_reason rdmareg_lease_invalidate(rdmareg_lease* lease) {
-  return With(lease, [](const Lease& self) { return self.buffer()->OnRelease(), Status(); });
+  return With(lease, [](const Lease& self) { return self.buffer()->Invalidate(), Status(); });
 }
 
 rdmareg_reason rdmareg_lease_get_info(const rdmareg_lease* lease, rdmareg_lease_info* info) {
@@ -73,6 +109,30 @@ rdmareg_reason rdmareg_lease_segment(const rdmareg_lease* lease, const char* dev
     }
     *segment = all.front();
     return {};
+  });
+}
+
+rdmareg_reason rdmareg_sync(const rdmareg_lease* lease, uint32_t direction,
+                            const rdmareg_sync_options* options) {
+  return With(lease, [&](const Lease& self) -> Status {
+    RDMAREG_ASSIGN(const rdmareg_sync_options how, ReadSized(options));
+    // At or past the end, "the rest" is a range that does not fit.
+    const uint64_t rest = how.offset < self.length() ? self.length() - how.offset : 1;
+    const Range range{how.offset, how.length != 0 ? how.length : rest};
+    return Sync(self, direction, {&range, 1}, how);
+  });
+}
+
+rdmareg_reason rdmareg_sync_ranges(const rdmareg_lease* lease, uint32_t direction,
+                                   const rdmareg_range* ranges, size_t count,
+                                   const rdmareg_sync_options* options) {
+  return With(lease, [&](const Lease& self) -> Status {
+    RDMAREG_ASSIGN(const rdmareg_sync_options how, ReadSized(options));
+    if (how.offset != 0 || how.length != 0) {
+      return Fail(Reason::kInvalid, "give either ranges, or an offset and a length");
+    }
+    if (count > 0) RDMAREG_TRY(NotNull(ranges, "ranges"));
+    return Sync(self, direction, {ranges, count}, how);
   });
 }
 

@@ -1,22 +1,13 @@
 // The C ABI: queues, endpoints and operations.
-#include "client/abi/transfer.h"
-
 #include <functional>
 #include <span>
 #include <string>
 #include <utility>
 
-#include "client/abi/guard.h"
+#include "client/abi/handles.h"
 
 namespace rdmareg::client {
 namespace {
-
-template <typename Handle>
-auto ObjectOf(Handle* handle, const char* name) -> Result<decltype(handle->object.get())> {
-  RDMAREG_TRY(NotNull(handle, name));
-  RDMAREG_TRY(handle->stamp.Check());
-  return handle->object.get();
-}
 
 using PostMode = Endpoint::PostMode;
 
@@ -134,16 +125,13 @@ rdmareg_reason Post(rdmareg_endpoint* handle, const Struct* array, size_t count,
 
 }  // namespace
 
-Result<Queue*> Unwrap(rdmareg_queue* handle) { return ObjectOf(handle, "queue"); }
-Result<Endpoint*> Unwrap(rdmareg_endpoint* handle) { return ObjectOf(handle, "endpoint"); }
-
 extern "C" {
 
 rdmareg_reason rdmareg_queue_create(rdmareg_client* client, uint32_t entries,
                                     rdmareg_queue** queue) {
-  return With(client, [&](Client& self) -> Status {
+  return With(client, [&](rdmareg_client& self) -> Status {
     RDMAREG_TRY(NotNull(queue, "queue"));
-    RDMAREG_ASSIGN(auto object, self.extension<Transfers>().CreateQueue(entries));
+    RDMAREG_ASSIGN(auto object, self.transfers.CreateQueue(entries));
     *queue = new rdmareg_queue{std::move(object)};
     return {};
   });
@@ -181,7 +169,7 @@ rdmareg_reason rdmareg_queue_fd(rdmareg_queue* queue, int* fd) {
 rdmareg_reason rdmareg_endpoint_create(rdmareg_client* client,
                                        const rdmareg_endpoint_options* options,
                                        rdmareg_endpoint** endpoint) {
-  return With(client, [&](Client& self) -> Status {
+  return With(client, [&](rdmareg_client& self) -> Status {
     RDMAREG_TRY(NotNull(endpoint, "endpoint"));
     RDMAREG_ASSIGN(const rdmareg_endpoint_options ours, ReadSized(options));
     const Lease* near = nullptr;
@@ -190,7 +178,7 @@ rdmareg_reason rdmareg_endpoint_create(rdmareg_client* client,
     }
     if (ours.queue != nullptr) RDMAREG_TRY(Unwrap(ours.queue).status());
     RDMAREG_ASSIGN(auto object,
-                   self.extension<Transfers>().CreateEndpoint(
+                   self.transfers.CreateEndpoint(
                        ours, near, ours.queue != nullptr ? ours.queue->object : nullptr));
     *endpoint = new rdmareg_endpoint{std::move(object)};
     return {};

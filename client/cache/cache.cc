@@ -9,30 +9,32 @@ void Cache::Grow(Shard& shard, uint32_t slot) {
   if (slot >= shard.holds.size()) shard.holds.resize(std::max<size_t>(64, 2 * size_t{slot}));
   if (shard.free_leases != nullptr) return;
   shard.free_leases = &shard.leases.emplace_back();
-  shard.free_leases->client_ = &client_;
+  shard.free_leases->owner_ = &owner_;
+  shard.free_leases->cache_ = this;
   shard.free_leases->shard_ = &shard;
 }
 
-Lease* Cache::Add(std::shared_ptr<Grant> grant, uint64_t offset, uint64_t length) {
+Lease* Cache::Add(std::shared_ptr<Registration> registration, uint64_t offset, uint64_t length) {
   Shard& shard = shards_.Mine();
   const Shards::Writer lock(shards_);
   if (free_slots_.empty()) {
     free_slots_.push_back(static_cast<uint32_t>(slots_.size()));
     slots_.emplace_back();
   }
-  grant->slot = free_slots_.back();
+  registration->slot = free_slots_.back();
   free_slots_.pop_back();
-  slots_[grant->slot] = grant;
-  if (grant->findable) findable_[grant->buffer.get()].insert(grant.get());
-  Install(*grant, grant->keys);
-  return Hold(shard, grant.get(), grant->slot, offset, length, Shard::kHome);
+  slots_[registration->slot] = registration;
+  if (registration->findable) findable_[registration->buffer.get()].insert(registration.get());
+  Install(*registration, registration->keys);
+  return Hold(shard, registration.get(), registration->slot, offset, length, Shard::kOwner);
 }
 
 Lease* Cache::Share(const Lease& lease, uint64_t offset, uint64_t length) {
   Shard& shard = shards_.Mine();
   const Shards::Reader lock(shards_, shard);
   ++shard.hits;
-  return Hold(shard, lease.grant_, lease.slot_, offset, length);
+  --misses_;
+  return Hold(shard, lease.registration_, lease.slot_, offset, length);
 }
 
 void Cache::Discount(const Lease& lease) {
@@ -42,73 +44,74 @@ void Cache::Discount(const Lease& lease) {
 
 std::shared_ptr<const Keys> Cache::Drop(Lease& lease) {
   const Shards::Writer lock(shards_);
-  Grant& grant = *lease.grant_;
-  if (EmptiesHome(lease)) {
-    Shard* const other = FindHolder(grant, lease.shard_);
+  Registration& registration = *lease.registration_;
+  if (EmptiesOwner(lease)) {
+    Shard* const other = FindHolder(registration, lease.shard_);
     if (other == nullptr) {
-      grant.retiring = true;
-      Reindex(grant);
-      return grant.keys;
+      registration.retiring = true;
+      Reindex(registration);
+      return registration.keys;
     }
-    lease.shard_->holds[grant.slot] &= ~Shard::kHome;
-    other->holds[grant.slot] |= Shard::kHome;
+    lease.shard_->holds[registration.slot] &= ~Shard::kOwner;
+    other->holds[registration.slot] |= Shard::kOwner;
   }
   Free(lease);
   return nullptr;
 }
 
-std::shared_ptr<Grant> Cache::Retire(Lease& lease) {
+std::shared_ptr<Registration> Cache::Retire(Lease& lease) {
   const Shards::Writer lock(shards_);
-  Grant& grant = *lease.grant_;
+  Registration& registration = *lease.registration_;
   Free(lease);
-  return Remove(grant);
+  return Remove(registration);
 }
 
 void Cache::Restore(Lease& lease) {
   const Shards::Writer lock(shards_);
-  lease.grant_->retiring = false;
-  Reindex(*lease.grant_);
+  lease.registration_->retiring = false;
+  Reindex(*lease.registration_);
 }
 
-Grants Cache::Keep(const Lease& lease) {
-  Grants ended;
+Registrations Cache::Keep(const Lease& lease) {
+  Registrations ended;
   const Shards::Writer lock(shards_);
-  Grant& grant = *lease.grant_;
-  if (grant.kept || !grant.indexed || !kept_.Admits(grant)) return ended;
-  kept_.Add(grant);
-  ClearBits(grant, Shard::kHome);
-  Reindex(grant);
-  const auto take_used = [&](const Grant& other) { return ClearBits(other, Shard::kUsed); };
-  while (Grant* const victim = kept_.Victim(grant, take_used)) {
+  Registration& registration = *lease.registration_;
+  if (registration.kept || !registration.indexed || !kept_.Admits(registration)) return ended;
+  kept_.Add(registration);
+  ClearBits(registration, Shard::kOwner);
+  Reindex(registration);
+  const auto take_used = [&](const Registration& other)
+                             RDMAREG_UNCHECKED { return ClearBits(other, Shard::kUsed); };
+  while (Registration* const victim = kept_.Victim(registration, take_used)) {
     Unkeep(*victim, ended);
     ++evictions_;
   }
   return ended;
 }
 
-Grants Cache::Flush() {
-  Grants ended;
+Registrations Cache::Flush() {
+  Registrations ended;
   const Shards::Writer lock(shards_);
   evictions_ += kept_.all().size();
   while (!kept_.all().empty()) Unkeep(*kept_.all().front(), ended);
   return ended;
 }
 
-Grants Cache::Forget(const Buffer& buffer) {
-  Grants ended;
+Registrations Cache::Forget(const Buffer& buffer) {
+  Registrations ended;
   const Shards::Writer lock(shards_);
   const auto entry = findable_.extract(&buffer);
   if (!entry) return ended;
-  for (Grant* const grant : entry.mapped()) {
-    grant->findable = false;
-    Reindex(*grant);
-    Unkeep(*grant, ended);
+  for (Registration* const registration : entry.mapped()) {
+    registration->findable = false;
+    Reindex(*registration);
+    Unkeep(*registration, ended);
   }
   return ended;
 }
 
-Grants Cache::Revoke(const Connection& connection, std::span<const uint64_t> ids) {
-  Grants ended;
+Registrations Cache::Revoke(const Connection& connection, std::span<const uint64_t> ids) {
+  Registrations ended;
   const Shards::Writer lock(shards_);
   if (&connection != connection_.get()) return ended;
   for (const uint64_t id : ids) {
@@ -117,16 +120,16 @@ Grants Cache::Revoke(const Connection& connection, std::span<const uint64_t> ids
       revoked_early_.insert(id);
       continue;
     }
-    Grant& grant = *entry.mapped();
-    grant.revoked = true;
-    Reindex(grant);
-    Unkeep(grant, ended);
+    Registration& registration = *entry.mapped();
+    registration.revoked = true;
+    Reindex(registration);
+    Unkeep(registration, ended);
   }
   return ended;
 }
 
-Grants Cache::Attach(std::shared_ptr<Connection> next) {
-  Grants ended;
+Registrations Cache::Attach(std::shared_ptr<Connection> next) {
+  Registrations ended;
   std::vector<std::shared_ptr<const Keys>> local;  // Their destruction calls the driver.
   const Shards::Writer lock(shards_);
   const bool revoked = connection_ != nullptr && connection_->revoked();
@@ -136,16 +139,16 @@ Grants Cache::Attach(std::shared_ptr<Connection> next) {
   revoked_early_.clear();
   for (const auto& slot : slots_) {
     if (slot == nullptr) continue;
-    Grant& grant = *slot;
-    grant.revoked |= revoked;
-    Reindex(grant);
-    if (grant.keys->owner != nullptr) {
-      auto disowned = std::make_shared<Keys>(*grant.keys);
+    Registration& registration = *slot;
+    registration.revoked |= revoked;
+    Reindex(registration);
+    if (registration.keys->owner != nullptr) {
+      auto disowned = std::make_shared<Keys>(*registration.keys);
       disowned->owner = nullptr;
-      local.push_back(std::exchange(grant.keys, std::move(disowned)));
+      local.push_back(std::exchange(registration.keys, std::move(disowned)));
     }
-    if (connection_ == nullptr || revoked || FindHolder(grant, nullptr) == nullptr) {
-      Unkeep(grant, ended);
+    if (connection_ == nullptr || revoked || FindHolder(registration, nullptr) == nullptr) {
+      Unkeep(registration, ended);
     }
   }
   return ended;
@@ -161,19 +164,20 @@ bool Cache::Behind() {
   return connection_ != nullptr && connection_->generation() != generation_;
 }
 
-Grants Cache::Stale() {
-  Grants stale;
+Registrations Cache::Stale() {
+  Registrations stale;
   const Shards::Writer lock(shards_);
-  std::copy_if(slots_.begin(), slots_.end(), std::back_inserter(stale), [&](const auto& grant) {
-    return grant != nullptr && !grant->revoked && !grant->retiring && !Attached(*grant->keys);
-  });
+  for (const auto& slot : slots_) {
+    if (slot != nullptr && !slot->revoked && !slot->retiring && !Attached(*slot->keys))
+      stale.push_back(slot);
+  }
   return stale;
 }
 
-bool Cache::Renew(Grant& grant, std::shared_ptr<const Keys> keys) {
+bool Cache::Renew(Registration& registration, std::shared_ptr<const Keys> keys) {
   const Shards::Writer lock(shards_);
-  if (grant.retiring) return false;
-  Install(grant, std::move(keys));
+  if (registration.retiring) return false;
+  Install(registration, std::move(keys));
   return true;
 }
 
@@ -188,14 +192,14 @@ std::vector<uint64_t> Cache::LiveIds() {
 Cache::Validity Cache::Inspect(const Lease& lease, Lease::Reference* reference,
                                std::shared_ptr<const Keys>* keys) {
   const Shards::Reader lock(shards_, shards_.Mine());
-  const Grant& grant = *lease.grant_;
-  if (keys != nullptr) *keys = grant.keys;
-  if (grant.revoked) return Validity::kRevoked;
-  if (!Attached(*grant.keys)) return Validity::kStale;
+  const Registration& registration = *lease.registration_;
+  if (keys != nullptr) *keys = registration.keys;
+  if (registration.revoked) return Validity::kRevoked;
+  if (!Attached(*registration.keys)) return Validity::kStale;
   if (!connection_->alive()) return connection_->revoked() ? Validity::kRevoked : Validity::kStale;
-  if (reference != nullptr) *reference = {grant.keys->id, lease.offset_, grant.keys->connection};
-  if (connection_->generation() != generation_) return Validity::kUnknown;
-  return Validity::kLive;
+  if (reference != nullptr)
+    *reference = {registration.keys->id, lease.offset_, registration.keys->connection};
+  return connection_->generation() == generation_ ? Validity::kLive : Validity::kUnknown;
 }
 
 std::shared_ptr<Connection> Cache::connection() {
@@ -205,7 +209,8 @@ std::shared_ptr<Connection> Cache::connection() {
 
 rdmareg_statistics Cache::statistics() {
   const Shards::Writer lock(shards_);
-  rdmareg_statistics statistics{.evictions = evictions_,
+  rdmareg_statistics statistics{.misses = misses_,
+                                .evictions = evictions_,
                                 .registrations = slots_.size() - free_slots_.size(),
                                 .kept_count = kept_.all().size(),
                                 .kept_bytes = kept_.bytes()};
@@ -217,65 +222,66 @@ bool Cache::Attached(const Keys& keys) const {
   return connection_ != nullptr && keys.connection == connection_->serial();
 }
 
-void Cache::Install(Grant& grant, std::shared_ptr<const Keys> keys) {
-  grant.keys = std::move(keys);
-  if (const uint64_t id = grant.keys->id; id != 0 && Attached(*grant.keys)) {
-    grant.revoked = revoked_early_.erase(id) > 0;
-    if (!grant.revoked) by_id_[id] = &grant;
+void Cache::Install(Registration& registration, std::shared_ptr<const Keys> keys) {
+  registration.keys = std::move(keys);
+  if (const uint64_t id = registration.keys->id; id != 0 && Attached(*registration.keys)) {
+    registration.revoked = revoked_early_.erase(id) > 0;
+    if (!registration.revoked) by_id_[id] = &registration;
   }
-  Reindex(grant);
+  Reindex(registration);
 }
 
-void Cache::Reindex(Grant& grant) {
-  const bool belongs = grant.findable && !grant.revoked && !grant.retiring && Attached(*grant.keys);
-  if (std::exchange(grant.indexed, false)) index_.Erase(grant);
-  if (belongs) index_.Insert(grant);
-  grant.indexed = belongs;
+void Cache::Reindex(Registration& registration) {
+  const bool belongs = registration.findable && !registration.revoked && !registration.retiring &&
+                       Attached(*registration.keys);
+  if (std::exchange(registration.indexed, false)) index_.Erase(registration);
+  if (belongs) index_.Insert(registration);
+  registration.indexed = belongs;
 }
 
-bool Cache::ClearBits(const Grant& grant, uint32_t bits) {
+bool Cache::ClearBits(const Registration& registration, uint32_t bits) {
   uint32_t found = 0;
   for (const auto& shard : shards_.all()) {
-    if (grant.slot >= shard->holds.size()) continue;
-    found |= shard->holds[grant.slot] & bits;
-    shard->holds[grant.slot] &= ~bits;
+    if (registration.slot >= shard->holds.size()) continue;
+    found |= shard->holds[registration.slot] & bits;
+    shard->holds[registration.slot] &= ~bits;
   }
   return found != 0;
 }
 
-Shard* Cache::FindHolder(const Grant& grant, const Shard* except) const {
+Shard* Cache::FindHolder(const Registration& registration, const Shard* except) const {
   for (const auto& shard : shards_.all()) {
-    if (shard.get() != except && grant.slot < shard->holds.size() &&
-        (shard->holds[grant.slot] & Shard::kCount) > 0) {
+    if (shard.get() != except && registration.slot < shard->holds.size() &&
+        (shard->holds[registration.slot] & Shard::kCount) > 0) {
       return shard.get();
     }
   }
   return nullptr;
 }
 
-void Cache::Unkeep(Grant& grant, Grants& ended) {
-  if (!grant.kept) return;
-  kept_.Remove(grant);
-  if (Shard* const holder = FindHolder(grant, nullptr)) {
-    holder->holds[grant.slot] |= Shard::kHome;
-    Reindex(grant);
+void Cache::Unkeep(Registration& registration, Registrations& ended) {
+  if (!registration.kept) return;
+  kept_.Remove(registration);
+  if (Shard* const holder = FindHolder(registration, nullptr)) {
+    holder->holds[registration.slot] |= Shard::kOwner;
+    Reindex(registration);
   } else {
-    ended.push_back(Remove(grant));
+    ended.push_back(Remove(registration));
   }
 }
 
-std::shared_ptr<Grant> Cache::Remove(Grant& grant) {
-  grant.retiring = true;
-  Reindex(grant);
-  if (Attached(*grant.keys)) by_id_.erase(grant.keys->id);
-  if (grant.findable) {
-    const auto siblings = findable_.find(grant.buffer.get());
-    siblings->second.erase(&grant);
+std::shared_ptr<Registration> Cache::Remove(Registration& registration) {
+  registration.retiring = true;
+  Reindex(registration);
+  if (Attached(*registration.keys)) by_id_.erase(registration.keys->id);
+  if (registration.findable) {
+    const auto siblings = findable_.find(registration.buffer.get());
+    siblings->second.erase(&registration);
     if (siblings->second.empty()) findable_.erase(siblings);
   }
-  ClearBits(grant, Shard::kHome | Shard::kUsed);
-  free_slots_.push_back(grant.slot);
-  return std::move(slots_[grant.slot]);
+  ClearBits(registration, Shard::kOwner | Shard::kUsed);
+  free_slots_.push_back(registration.slot);
+  return std::move(slots_[registration.slot]);
 }
 
 }  // namespace rdmareg::client

@@ -1,8 +1,9 @@
-// Finds grants by address, in a time that does not depend on how many there are. Not thread-safe.
+// Finds registrations by address, in a time that does not depend on how many there are. Not
+// thread-safe.
 //
-// An exact grant is hashed by its bounds. One that covers its buffer is hashed by the cells that it
-// touches, in a grid of the least power of two that is no shorter than it: that is at most two
-// cells, each shared with at most two other buffers. A search tries each size of grid in use.
+// An exact registration is hashed by its bounds. One that covers its buffer is hashed by the cells
+// that it touches, in a grid of the least power of two that is no shorter than it: that is at most
+// two cells, each shared with at most two other buffers. A search tries each size of grid in use.
 #ifndef RDMAREG_CLIENT_CACHE_INDEX_H_
 #define RDMAREG_CLIENT_CACHE_INDEX_H_
 
@@ -12,13 +13,13 @@
 #include <cstdint>
 
 #include "base/mapping.h"
-#include "client/cache/grant.h"
+#include "client/cache/registration.h"
 
 namespace rdmareg::client {
 
-// A copy of all that a hit needs of a grant. Among many grants, following the pointer would be a
-// second trip to main memory, and the first is most of a hit's time.
-struct Listing {
+// A copy of all that a hit needs of a registration. Among many registrations, following the pointer
+// would be a second trip to main memory, and the first is most of a hit's time.
+struct IndexEntry {
   // Whether the keys are of the kind asked for, wherever they reach.
   [[gnu::always_inline]] bool Suits(const Query& query) const {
     if (relaxed != ((query.flags & RDMAREG_RELAXED_ORDERING) != 0)) return false;
@@ -28,10 +29,10 @@ struct Listing {
     } else if (access != (wanted | kLocalWrite) && (access != wanted || !writes_if_possible)) {
       return false;
     }
-    return query.devices.empty() ? !names_devices : grant->IsOn(query.devices);
+    return query.devices.empty() ? !names_devices : registration->IsOn(query.devices);
   }
 
-  Grant* grant;  // NULL in an empty place.
+  Registration* registration;  // NULL in an empty place.
   uintptr_t start;
   uint64_t length;
   uint32_t slot;
@@ -48,31 +49,32 @@ class Index {
  public:
   Index() { Resize(kInitialPlaces); }
 
-  // Between the two, the grant's bounds, `exact` and `whole` must not change.
-  void Insert(Grant& grant);
-  void Erase(Grant& grant);
+  // Between the two, the registration's bounds, `exact` and `whole` must not change.
+  void Insert(Registration& registration);
+  void Erase(Registration& registration);
 
   // The result is valid until the next change.
-  [[gnu::always_inline]] const Listing* Find(const Query& query) const {
+  [[gnu::always_inline]] const IndexEntry* Find(const Query& query) const {
     if (!WantsExact(query.access, query.flags)) {
       for (uint64_t grids = grids_ & (~uint64_t{0} << GridOf(query.length)); grids != 0;
            grids &= grids - 1) {
         size_t i = PlaceOfCell(query.start, std::countr_zero(grids));
-        for (; places_[i].grant != nullptr; i = After(i)) {
-          const Listing& listing = places_[i];
-          if (query.length <= listing.length &&
-              query.start - listing.start <= listing.length - query.length &&
-              listing.key != Listing::kBounds && listing.Suits(query)) {
-            return &listing;
+        for (; places_[i].registration != nullptr; i = After(i)) {
+          const IndexEntry& entry = places_[i];
+          if (query.length <= entry.length &&
+              query.start - entry.start <= entry.length - query.length &&
+              entry.key != IndexEntry::kBounds && entry.Suits(query)) {
+            return &entry;
           }
         }
       }
     }
-    for (size_t i = Place(query.start, query.length); places_[i].grant != nullptr; i = After(i)) {
-      const Listing& listing = places_[i];
-      if (listing.start == query.start && listing.length == query.length &&
-          listing.key == Listing::kBounds && listing.Suits(query)) {
-        return &listing;
+    for (size_t i = Place(query.start, query.length); places_[i].registration != nullptr;
+         i = After(i)) {
+      const IndexEntry& entry = places_[i];
+      if (entry.start == query.start && entry.length == query.length &&
+          entry.key == IndexEntry::kBounds && entry.Suits(query)) {
+        return &entry;
       }
     }
     return nullptr;
@@ -93,21 +95,21 @@ class Index {
     return (((mixed ^ (mixed >> 32)) * kGoldenRatio) >> 32) & mask_;
   }
   size_t PlaceOfCell(uint64_t address, int grid) const { return Place(address >> grid, grid); }
-  size_t PlaceOf(const Listing& listing) const;
+  size_t PlaceOf(const IndexEntry& entry) const;
   size_t After(size_t place) const { return (place + 1) & mask_; }
 
   template <typename Visit>
-  static void ForEachListing(Grant& grant, Visit visit);
-  void Put(const Listing& listing);
-  void Take(const Listing& listing);
+  static void ForEachEntry(Registration& registration, Visit visit);
+  void Put(const IndexEntry& entry);
+  void Take(const IndexEntry& entry);
   void Resize(size_t places);
 
-  Listing* places_ = nullptr;
+  IndexEntry* places_ = nullptr;
   size_t mask_ = 0;
   uint64_t grids_ = 0;  // A bit for each size in use.
   size_t count_ = 0;
   Mapping memory_;
-  std::array<uint32_t, kGrids> grants_in_grid_{};
+  std::array<uint32_t, kGrids> count_in_grid_{};
 };
 
 }  // namespace rdmareg::client

@@ -8,7 +8,7 @@ namespace rdmareg::client {
 namespace {
 
 // A reader holds its lock for nanoseconds, unless it has been preempted.
-void Seize(Shard& shard) {
+void SpinLock(Shard& shard) {
   constexpr int kSpins = 2000;
   Backoff backoff(Deadline::max());
   for (int spins = 0; shard.locked.load(std::memory_order_relaxed) ||
@@ -45,23 +45,25 @@ Shard& Shards::MakeMine() {
     static thread_local const ThreadNumber number;
     thread_number_ = number.get();
   }
-  const std::lock_guard lock(writers_);
+  const MutexLock lock(writers_);
   std::atomic<Shard*>& mine = by_thread_[thread_number_];
   if (mine == nullptr) mine = all_.emplace_back(std::make_unique<Shard>()).get();
   return *mine;
 }
 
 void Shards::LockSlowly(Shard& shard) {
-  const std::lock_guard lock(writers_);  // Sleeps for as long as a writer takes.
-  Seize(shard);
+  const MutexLock lock(writers_);  // Sleeps for as long as a writer takes.
+  SpinLock(shard);
 }
 
-Shards::Writer::Writer(Shards& shards) : shards_(shards), lock_(shards.writers_) {
-  for (const auto& shard : shards_.all_) Seize(*shard);
+Shards::Writer::Writer(Shards& shards) RDMAREG_UNCHECKED : shards_(shards) {
+  shards_.writers_.Lock();
+  for (const auto& shard : shards_.all_) SpinLock(*shard);
 }
 
-Shards::Writer::~Writer() {
+Shards::Writer::~Writer() RDMAREG_UNCHECKED {
   for (const auto& shard : shards_.all_) shard->locked.store(false, std::memory_order_release);
+  shards_.writers_.Unlock();
 }
 
 }  // namespace rdmareg::client

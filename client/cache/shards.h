@@ -8,51 +8,53 @@
 #include <cstdint>
 #include <deque>
 #include <memory>
-#include <mutex>
 #include <vector>
 
 #include "client/cache/lease.h"
+#include "client/support/mutex.h"
 
 namespace rdmareg::client {
 
 struct alignas(128) Shard {
   // The bits of a word in `holds`.
-  static constexpr uint32_t kHome = 1U << 31;  // The grant is not kept, and relies on this shard.
-  static constexpr uint32_t kUsed = 1U << 30;  // It has had a hit since eviction last looked.
+  static constexpr uint32_t kOwner = 1U << 31;  // This shard's count keeps the registration alive.
+  static constexpr uint32_t kUsed = 1U << 30;   // It has had a hit since eviction last looked.
   static constexpr uint32_t kCount = kUsed - 1;
 
   std::atomic<bool> locked = false;  // Guards the rest.
   Lease* free_leases = nullptr;
-  std::vector<uint32_t> holds;  // How many of this shard's leases each grant has, by its slot.
+  std::vector<uint32_t>
+      holds;  // How many of this shard's leases each registration has, by its slot.
   uint64_t hits = 0;
   std::deque<Lease> leases;
 };
 
-class Shards {
+class RDMAREG_ANNOTATE(capability("shards")) Shards {
  public:
-  class Reader {
+  class RDMAREG_ANNOTATE(scoped_lockable) Reader {
    public:
-    [[gnu::always_inline]] Reader(Shards& shards, Shard& shard) : shard_(shard) {
+    [[gnu::always_inline]] Reader(Shards& shards, Shard& shard)
+        RDMAREG_ANNOTATE(acquire_shared_capability(shards))
+        : shard_(shard) {
       if (shard.locked.exchange(true, std::memory_order_acquire)) shards.LockSlowly(shard);
     }
     Reader(const Reader&) = delete;
     Reader& operator=(const Reader&) = delete;
-    ~Reader() { shard_.locked.store(false, std::memory_order_release); }
+    ~Reader() RDMAREG_RELEASE_LOCK() { shard_.locked.store(false, std::memory_order_release); }
 
    private:
     Shard& shard_;
   };
 
-  class Writer {
+  class RDMAREG_ANNOTATE(scoped_lockable) Writer {
    public:
-    explicit Writer(Shards& shards);
+    explicit Writer(Shards& shards) RDMAREG_ACQUIRE(shards);
     Writer(const Writer&) = delete;
     Writer& operator=(const Writer&) = delete;
-    ~Writer();
+    ~Writer() RDMAREG_RELEASE_LOCK();
 
    private:
     Shards& shards_;
-    std::lock_guard<std::mutex> lock_;
   };
 
   // This thread's shard. Call it before taking either lock.
@@ -61,8 +63,9 @@ class Shards {
     return shard != nullptr ? *shard : MakeMine();
   }
 
-  // For a writer.
-  const std::vector<std::unique_ptr<Shard>>& all() const { return all_; }
+  const std::vector<std::unique_ptr<Shard>>& all() const RDMAREG_REQUIRES(this) RDMAREG_UNCHECKED {
+    return all_;
+  }
 
  private:
   // More threads than this share shards, which is slower but as safe.
@@ -77,8 +80,8 @@ class Shards {
   static inline constinit thread_local uint32_t thread_number_ = 0;
 
   std::array<std::atomic<Shard*>, kMaxThreads + 1> by_thread_{};
-  std::mutex writers_;
-  std::vector<std::unique_ptr<Shard>> all_;  // Guarded by `writers_`.
+  Mutex writers_;
+  std::vector<std::unique_ptr<Shard>> all_ RDMAREG_GUARDED_BY(writers_);
 };
 
 }  // namespace rdmareg::client

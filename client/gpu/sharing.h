@@ -1,10 +1,11 @@
-// GPU memory that several processes map: VMM allocations, which live as long as a descriptor does,
-// and IPC handles, which live as long as their owner does.
+// Memory that is mapped in more than one place: VMM allocations, which live as long as a descriptor
+// does, IPC handles, which live as long as their owner does, and host memory that GPUs reach.
 #ifndef RDMAREG_CLIENT_GPU_SHARING_H_
 #define RDMAREG_CLIENT_GPU_SHARING_H_
 
 #include <cstdint>
 #include <memory>
+#include <utility>
 
 #include "client/gpu/runtime.h"
 
@@ -76,6 +77,36 @@ class IpcMapping {
 
   const Context context_;
   const Address address_;
+};
+
+// Keeps host memory pinned and mapped for every GPU of a runtime. It must go before the memory.
+class PinnedMemory {
+ public:
+  template <typename Memory>
+  static Result<PinnedMemory> Make(const Context& context, const Memory& memory) {
+    RDMAREG_TRY(Call(context, "pin host memory", &api::SharedCalls::HostRegister, memory.data(),
+                     memory.size(), api::kRegisterPortable | api::kRegisterMapped));
+    return PinnedMemory(context, memory.data());
+  }
+
+  PinnedMemory(PinnedMemory&& other) noexcept
+      : context_(other.context_), data_(std::exchange(other.data_, nullptr)) {}
+  ~PinnedMemory() {
+    if (data_ != nullptr) (void)Call(context_, "unpin", &api::SharedCalls::HostUnregister, data_);
+  }
+
+  Result<Address> DeviceAddress() const {
+    Address address = 0;
+    RDMAREG_TRY(Call(context_, "map host memory", &api::SharedCalls::HostDevicePointer, &address,
+                     data_, 0));
+    return address;
+  }
+
+ private:
+  PinnedMemory(const Context& context, void* data) : context_(context), data_(data) {}
+
+  Context context_;
+  void* data_;
 };
 
 }  // namespace rdmareg::client::gpu

@@ -4,6 +4,8 @@
 #include <chrono>
 #include <thread>
 
+#include "client/support/interrupt.h"
+
 namespace rdmareg::client::gpu {
 namespace {
 
@@ -15,7 +17,7 @@ constexpr microseconds kSpin(500);
 constexpr microseconds kLongestSleep(1000);
 
 Status Poll(const Context& context, api::Code (*query)(api::Handle), api::Handle handle,
-            Deadline deadline) {
+            Deadline deadline, InterruptPoll* interrupt) {
   RDMAREG_ASSIGN(const Scope scope, Scope::Enter(context));
   const Runtime& runtime = context.runtime();
   for (const auto start = Clock::now();;) {
@@ -29,6 +31,7 @@ Status Poll(const Context& context, api::Code (*query)(api::Handle), api::Handle
                   "allow longer",
                   runtime.name(), context.gpu.ordinal);
     }
+    if (interrupt != nullptr) RDMAREG_TRY(interrupt->Check());
     // Sleeping for a fraction of the time waited so far adds only that fraction to a long wait.
     if (now - start > kSpin) {
       std::this_thread::sleep_for(std::min<Clock::duration>((now - start) / 32, kLongestSleep));
@@ -71,27 +74,31 @@ Deadline DeadlineIn(uint32_t timeout_ms) {
   return Clock::now() + (timeout_ms == 0 ? kDefaultTimeout : std::chrono::milliseconds(timeout_ms));
 }
 
-Status AwaitEvent(const Context& context, api::Handle event, Deadline deadline) {
-  return Poll(context, context.runtime().calls().EventQuery, event, deadline);
+Status AwaitEvent(const Context& context, api::Handle event, Deadline deadline,
+                  InterruptPoll* interrupt) {
+  return Poll(context, context.runtime().calls().EventQuery, event, deadline, interrupt);
 }
 
-Status AwaitStream(const Context& context, api::Handle stream, Deadline deadline) {
+Status AwaitStream(const Context& context, api::Handle stream, Deadline deadline,
+                   InterruptPoll* interrupt) {
   const auto query = context.runtime().calls().StreamQuery;
-  if (Poll(context, query, stream, Deadline()).ok()) return {};
+  if (Poll(context, query, stream, Deadline(), nullptr).ok()) return {};
   // An event keeps us from waiting for work that other threads queue meanwhile. A stream of
   // another context takes none of ours.
   const Result<Event> event = Mark(context, stream);
-  return event.ok() ? AwaitEvent(context, event->get(), deadline)
-                    : Poll(context, query, stream, deadline);
+  return event.ok() ? AwaitEvent(context, event->get(), deadline, interrupt)
+                    : Poll(context, query, stream, deadline, interrupt);
 }
 
-Status Order::Await(std::optional<Context> context, Deadline deadline) const {
+Status PendingWork::Await(std::optional<Context> context, Deadline deadline) const {
   if (empty()) return {};
   if (!context) {
     RDMAREG_ASSIGN(context, ProgramsContext());
   }
-  if (stream != nullptr) RDMAREG_TRY(AwaitStream(*context, NativeStream(stream), deadline));
-  return event != nullptr ? AwaitEvent(*context, event, deadline) : Status();
+  InterruptPoll interrupt;
+  if (stream != nullptr)
+    RDMAREG_TRY(AwaitStream(*context, NativeStream(stream), deadline, &interrupt));
+  return event != nullptr ? AwaitEvent(*context, event, deadline, &interrupt) : Status();
 }
 
 }  // namespace rdmareg::client::gpu

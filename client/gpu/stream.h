@@ -8,6 +8,7 @@
 
 #include "client/gpu/runtime.h"
 #include "client/support/deadline.h"
+#include "client/support/interrupt.h"
 
 namespace rdmareg::client::gpu {
 
@@ -52,12 +53,15 @@ inline api::Handle NativeStream(void* stream) {
 // 0 means the default.
 Deadline DeadlineIn(uint32_t timeout_ms);
 
-Status AwaitEvent(const Context& context, api::Handle event, Deadline deadline);
+// The program can interrupt these only if `interrupt` is given. A copy of ours is never given up.
+Status AwaitEvent(const Context& context, api::Handle event, Deadline deadline,
+                  InterruptPoll* interrupt = nullptr);
 // Waits for what is queued now. `stream` is native.
-Status AwaitStream(const Context& context, api::Handle stream, Deadline deadline);
+Status AwaitStream(const Context& context, api::Handle stream, Deadline deadline,
+                   InterruptPoll* interrupt = nullptr);
 
 // The program's GPU work that has to finish before memory is touched, as the C ABI names it.
-struct Order {
+struct PendingWork {
   bool empty() const { return stream == nullptr && event == nullptr; }
   // In the memory's context or, for host memory (nullopt), in the thread's current one.
   Status Await(std::optional<Context> context, Deadline deadline) const;

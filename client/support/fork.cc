@@ -6,9 +6,11 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <mutex>
 #include <unordered_map>
 #include <vector>
+
+#include "client/support/interrupt.h"
+#include "client/support/mutex.h"
 
 namespace rdmareg::client {
 
@@ -22,7 +24,7 @@ class ForkHandlers {
   }
 
   int AddDescriptor(const std::function<int()>& open) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     UniqueFd fd(open());
     if (!fd) return -1;
     const auto number = static_cast<size_t>(fd.get());
@@ -31,16 +33,16 @@ class ForkHandlers {
     return fd.Release();
   }
   void RemoveDescriptor(int fd) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     descriptors_[fd] = false;
   }
 
   void AddMapping(void* data, size_t size, int fd) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     mappings_[data] = {size, fd};
   }
   void RemoveMapping(void* data) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     mappings_.erase(data);
   }
 
@@ -51,11 +53,11 @@ class ForkHandlers {
   };
 
   ForkHandlers() {
-    pthread_atfork([] { Get().mutex_.lock(); }, [] { Get().mutex_.unlock(); },
-                   [] { Get().InChild(); });
+    pthread_atfork([]() RDMAREG_UNCHECKED { Get().mutex_.Lock(); },
+                   []() RDMAREG_UNCHECKED { Get().mutex_.Unlock(); }, [] { Get().InChild(); });
   }
 
-  void InChild() {
+  void InChild() RDMAREG_UNCHECKED {
     ++ForkStamp::forks_;
     for (const auto& [data, mapping] : mappings_) {
       if (mmap(data, mapping.size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE,
@@ -68,12 +70,12 @@ class ForkHandlers {
       if (descriptors_[fd]) close(static_cast<int>(fd));
     }
     descriptors_.clear();
-    mutex_.unlock();
+    mutex_.Unlock();
   }
 
-  std::mutex mutex_;
-  std::vector<bool> descriptors_;
-  std::unordered_map<void*, Writable> mappings_;
+  Mutex mutex_;
+  std::vector<bool> descriptors_ RDMAREG_GUARDED_BY(mutex_);
+  std::unordered_map<void*, Writable> mappings_ RDMAREG_GUARDED_BY(mutex_);
 };
 
 void WatchForks() { ForkHandlers::Get(); }
@@ -96,6 +98,12 @@ PrivateFd PrivateFd::Open(const std::function<int()>& open) {
   PrivateFd fd;
   fd.fd_ = ForkHandlers::Get().AddDescriptor(open);
   return fd;
+}
+
+Result<PrivateFd> PrivateFd::Duplicate(int fd) {
+  PrivateFd copy = Open([fd] { return fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1); });
+  if (!copy) return FailErrno(errno, "cannot duplicate a file descriptor");
+  return copy;
 }
 
 SharedMemory::~SharedMemory() {
@@ -143,7 +151,8 @@ uint64_t HostMemoryBytes() {
 int AllocatePages(int fd, uint64_t offset, uint64_t length) {
   // A signal undoes the whole of a call, so a long one might never finish under a profiler.
   constexpr uint64_t kStep = 2 << 20;
-  while (length > 0) {
+  for (InterruptPoll interrupt; length > 0;) {
+    if (!interrupt.Check().ok()) return ECANCELED;
     const uint64_t step = std::min(length, kStep);
     if (fallocate(fd, FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset), static_cast<off_t>(step)) ==
         0) {

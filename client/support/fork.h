@@ -45,6 +45,7 @@ class PrivateFd {
   // Calls `open`, which must not block, so that no fork can come between it and the ownership.
   // If it returns -1, the result is empty and errno says why.
   static PrivateFd Open(const std::function<int()>& open);
+  static Result<PrivateFd> Duplicate(int fd);
 
   int get() const { return stamp_.forked() ? -1 : fd_; }
   explicit operator bool() const { return get() >= 0; }
@@ -92,7 +93,8 @@ void WatchForks();
 
 uint64_t HostMemoryBytes();
 
-// Allocates a memfd's pages in a range, through signals. Returns 0 or an errno value.
+// Allocates a memfd's pages in a range, through signals. Returns 0 or an errno value, which is
+// ECANCELED if the program interrupts it.
 int AllocatePages(int fd, uint64_t offset, uint64_t length);
 
 }  // namespace rdmareg::client

@@ -14,6 +14,10 @@ namespace rdmareg::client {
 // its usual time is never cut short.
 class InterruptPoll {
  public:
+  InterruptPoll() = default;
+  // For a wait that is better finished than cut short, unless it lasts longer than `patience`.
+  explicit InterruptPoll(Clock::duration patience) : next_(After(patience)) {}
+
   static void SetCheck(int (*check)(void*), void* context) {
     check_ = check;
     context_ = context;
@@ -29,19 +33,21 @@ class InterruptPoll {
     if (check_ != nullptr && check_(context_) != 0) {
       return Fail(Reason::kCancelled, "the program interrupted the wait");
     }
-    next_ = Next();
+    next_ = After(kPeriod);
     return {};
   }
 
  private:
   static constexpr std::chrono::milliseconds kPeriod{50};
 
-  static Deadline Next() { return check_ != nullptr ? Clock::now() + kPeriod : Deadline::max(); }
+  static Deadline After(Clock::duration time) {
+    return check_ != nullptr ? Clock::now() + time : Deadline::max();
+  }
 
   static inline constinit thread_local int (*check_)(void*) = nullptr;
   static inline constinit thread_local void* context_ = nullptr;
 
-  Deadline next_ = Next();
+  Deadline next_ = After(kPeriod);
 };
 
 }  // namespace rdmareg::client

@@ -1,10 +1,16 @@
 #include "client/support/status.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cerrno>
 #include <cstdarg>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
+#include <ctime>
+
+#include "base/printable.h"
 
 namespace rdmareg::client {
 namespace {
@@ -34,6 +40,8 @@ Reason ReasonOfErrno(int error) {
       return Reason::kDescriptor;
     case EINVAL:
       return Reason::kInvalid;
+    case ECANCELED:
+      return Reason::kCancelled;
     case ENOSYS:
     case EOPNOTSUPP:
       return Reason::kUnsupported;
@@ -85,6 +93,25 @@ Status FailErrno(int error, const char* format, ...) {
 std::string ErrnoText(int error) {
   char buffer[128];
   return strerror_r(error, buffer, sizeof buffer);
+}
+
+bool LogEnabled() {
+  static const bool enabled = [] {
+    const char* const value = secure_getenv("RDMAREG_LOG");
+    const std::string_view setting = value == nullptr ? "" : value;
+    return !setting.empty() && setting != "0" && setting != "off";
+  }();
+  return enabled;
+}
+
+void LogLine(std::string_view text) {
+  timespec now{};
+  clock_gettime(CLOCK_REALTIME, &now);
+  const std::string line =
+      Format("rdmareg[%d] %lld.%06ld %s\n", getpid(), static_cast<long long>(now.tv_sec),
+             now.tv_nsec / 1000, Printable(text).c_str());
+  // One write keeps the lines of several threads apart, and takes no lock that a fork could orphan.
+  [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, line.data(), line.size());
 }
 
 }  // namespace rdmareg::client

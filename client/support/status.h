@@ -1,10 +1,12 @@
-// Failures inside the library: a stable reason for programs and a message for people.
+// Failures inside the library, each with a stable reason for programs and a message for people, and
+// the debug log.
 #ifndef RDMAREG_CLIENT_SUPPORT_STATUS_H_
 #define RDMAREG_CLIENT_SUPPORT_STATUS_H_
 
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <type_traits>
 #include <utility>
 
@@ -43,6 +45,11 @@ class [[nodiscard]] Status {
   std::unique_ptr<Failure, Deleter> failure_;
 };
 
+// Whether a wait ran out or was interrupted, so that further calls would fare no better.
+inline bool GaveUp(const Status& status) {
+  return status.reason() == Reason::kTimeout || status.reason() == Reason::kCancelled;
+}
+
 // A value, or the failure that stands in its place.
 template <typename T>
 class [[nodiscard]] Result {
@@ -72,7 +79,19 @@ class [[nodiscard]] Result {
 
 std::string ErrnoText(int error);
 
+bool LogEnabled();
+void LogLine(std::string_view text);
+
 }  // namespace rdmareg::client
+
+// Prints on standard error if the environment has RDMAREG_LOG, and evaluates its printf arguments
+// only then. Never log keys.
+#define RDMAREG_LOG(...)                                                  \
+  do {                                                                    \
+    if (::rdmareg::client::LogEnabled()) {                                \
+      ::rdmareg::client::LogLine(::rdmareg::client::Format(__VA_ARGS__)); \
+    }                                                                     \
+  } while (false)
 
 // Returns a failed Status to the caller.
 #define RDMAREG_TRY(expression)                                        \

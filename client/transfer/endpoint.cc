@@ -5,7 +5,8 @@
 #include <optional>
 #include <utility>
 
-#include "client/gpu/sync.h"
+#include "client/gpu/stream.h"
+#include "client/session/registrar.h"
 #include "proto/operation.h"
 
 namespace rdmareg::client {
@@ -60,7 +61,7 @@ Status AwaitGpuWork(const Operation& operation, Deadline deadline) {
   // Each GPU has a default stream of its own.
   std::optional<gpu::Gpu> awaited;
   for (const Lease* lease : operation.leases) {
-    const std::optional<gpu::Context> context = gpu::ContextOf(*lease->buffer());
+    const std::optional<gpu::Context> context = lease->buffer()->context;
     if (!context || context->gpu == awaited) continue;
     RDMAREG_TRY(operation.order.Await(context, deadline));
     awaited = context->gpu;
@@ -518,11 +519,9 @@ Result<std::shared_ptr<Lease>> Endpoint::NoticeMemory() {
 
   // Threads that race here each make their own, and the last one's is kept.
   constexpr size_t kBytes = size_t{kNoticeSlots} * RDMAREG_MAX_NOTICE;
-  RDMAREG_ASSIGN(SharedMemory pages, SharedMemory::Allocate(kBytes));
   RDMAREG_ASSIGN(Lease* const lease,
-                 client_->RegisterBuffer(std::make_shared<HostBuffer>(std::move(pages)), kBytes,
-                                         {.devices = {traits_.device}, .label = "notices"}));
-  memory.reset(lease, [](Lease* own) { static_cast<void>(Client::Release(own, /*defer=*/true)); });
+                 Allocate(*client_, kBytes, {.devices = {traits_.device}, .label = "notices"}));
+  memory.reset(lease, [](Lease* own) { Client::Of(*own).ReleaseDeferred(*own); });
   std::shared_ptr<Lease> replaced;  // Its release must not run under the lock.
   const MutexLock lock(queue_->mutex());
   RDMAREG_TRY(rings_.ended);

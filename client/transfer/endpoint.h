@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "client/client.h"
+#include "client/session/client.h"
 #include "client/support/mutex.h"
 #include "client/transfer/operation.h"
 #include "client/transfer/queue.h"

@@ -119,6 +119,7 @@ Status OperationBuilder::Add(Lease& lease, uint64_t offset, uint64_t length,
                 length, remote_address);
   }
   if (operation_.leases.empty() || operation_.leases.back() != &lease) RDMAREG_TRY(SwitchTo(lease));
+  RDMAREG_TRY(lease.CheckMapped(offset, length));
   operation_.copies.Add(operation_.bytes, lease, offset, length);
   operation_.bytes += length;
   if (operation_.copies.staged() && one_sided()) {

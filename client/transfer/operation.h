@@ -66,7 +66,7 @@ struct Operation {
   proto::Opcode opcode;
   uint32_t flags;  // RDMAREG_POST_*
   uint32_t timeout_ms;
-  gpu::Order order;
+  gpu::PendingWork order;
   uint64_t bytes;
   std::optional<std::string_view> notice;  // The last entry sends it. Its bytes last for the post.
   std::vector<proto::Request> entries;

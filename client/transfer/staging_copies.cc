@@ -2,12 +2,9 @@
 
 #include <algorithm>
 
-#include "client/gpu/device_buffer.h"
+#include "client/memory/device_buffer.h"
 
 namespace rdmareg::client {
-
-using gpu::DeviceBuffer;
-using gpu::Twin;
 
 void StagingCopies::Reset(bool inbound) {
   inbound_ = inbound;
@@ -23,13 +20,13 @@ void StagingCopies::AddExtent(uint64_t position, const Lease& lease, uint64_t of
   Buffer& buffer = *lease.buffer();
   offset += lease.buffer_offset();
   if (&buffer != last_buffer_) {
-    const Twin* const twin = Twin::Of(buffer);
+    const StagingBuffer* const staging = StagingBuffer::Of(buffer);
     const auto* const device = dynamic_cast<const DeviceBuffer*>(&buffer);
-    if (twin == nullptr && (device == nullptr || !device->needs_flush())) return;
-    staged_ |= twin != nullptr;
-    copied_by_gpu_ |= twin != nullptr && twin->copied_by_gpu();
+    if (staging == nullptr && (device == nullptr || !device->needs_flush())) return;
+    staged_ |= staging != nullptr;
+    copied_by_gpu_ |= staging != nullptr && staging->copied_by_gpu();
     last_buffer_ = &buffer;
-    targets_.push_back({lease.buffer(), twin != nullptr});
+    targets_.push_back({lease.buffer(), staging != nullptr});
   } else if (Extent& last = extents_.back();
              last.position + last.length == position && last.offset + last.length == offset) {
     last.length += length;
@@ -42,7 +39,8 @@ Status StagingCopies::CopyBeforePost(uint64_t end, Deadline deadline) {
   if (!inbound_) return CopyUntil(end, deadline);
   for (const Target& target : targets_) {
     const std::shared_ptr<Buffer> buffer = target.buffer.lock();
-    if (buffer && target.staged) RDMAREG_TRY(Twin::Of(*buffer)->Settle(deadline));
+    if (buffer && target.staged)
+      RDMAREG_TRY(StagingBuffer::Of(*buffer)->AwaitPendingCopy(deadline));
   }
   return {};
 }
@@ -73,10 +71,10 @@ Status StagingCopies::CopyUntil(uint64_t end, Deadline deadline) {
 
 Status StagingCopies::CopyRanges(const Target& target, Deadline deadline) const {
   const std::shared_ptr<Buffer> buffer = target.buffer.lock();
-  if (!buffer) return target.staged ? Twin::Released() : Status();
+  if (!buffer) return target.staged ? StagingBuffer::Released() : Status();
   if (!target.staged) return static_cast<const DeviceBuffer&>(*buffer).Flush();
-  return Twin::Of(*buffer)->Copy(
-      inbound_ ? Twin::Direction::kOutOfTwin : Twin::Direction::kIntoTwin, ranges_, deadline);
+  return StagingBuffer::Of(*buffer)->Copy(
+      inbound_ ? StagingBuffer::Direction::kOut : StagingBuffer::Direction::kIn, ranges_, deadline);
 }
 
 }  // namespace rdmareg::client

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "client/cache/lease.h"
-#include "client/gpu/twin.h"
+#include "client/memory/staging_buffer.h"
 
 namespace rdmareg::client {
 
@@ -62,7 +62,7 @@ class StagingCopies {
   const Buffer* last_buffer_ = nullptr;  // That of the last target. It is only compared.
   std::vector<Target> targets_;
   std::vector<Extent> extents_;
-  std::vector<gpu::Twin::Range> ranges_;  // Of the copy under way.
+  std::vector<Range> ranges_;  // Of the copy under way.
 };
 
 }  // namespace rdmareg::client

@@ -13,7 +13,7 @@
 #include <memory>
 #include <vector>
 
-#include "client/client.h"
+#include "client/session/client.h"
 #include "client/support/mutex.h"
 #include "client/transfer/endpoint.h"
 #include "client/transfer/queue.h"
@@ -21,11 +21,9 @@
 namespace rdmareg::client {
 
 // Makes a client's queues and endpoints, and keeps track of them without owning them. Thread-safe.
-class Transfers : public Extension {
+class Transfers {
  public:
   explicit Transfers(Client& client) : client_(client) {}
-  void OnBusy() override { Collect(); }
-  void OnClose() override { Close(); }
 
   Result<std::shared_ptr<Queue>> CreateQueue(uint32_t entries);
   // `near` and `queue` stand for the handles in `options`, and may be null.

@@ -1,19 +1,21 @@
 // The client's end of rpc.sock. Thread-safe, with no thread of its own: of the callers that are
 // waiting, one reads the socket for all, and hands the job on when its own reply has come.
+//
+// An HTTP/2 connection can carry 2^30 calls. Long before that, the channel dials the socket again
+// at a moment when no call is open. The daemon knows a client by its token, so nothing is lost.
 #ifndef RDMAREG_CLIENT_WIRE_CHANNEL_H_
 #define RDMAREG_CLIENT_WIRE_CHANNEL_H_
 
-#include <condition_variable>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "client/support/deadline.h"
 #include "client/support/fork.h"
-#include "client/wire/doorbell.h"
+#include "client/support/mutex.h"
+#include "client/wire/event_notifier.h"
 #include "client/wire/grpc_session.h"
 
 namespace rdmareg::client {
@@ -22,7 +24,14 @@ class Channel {
  public:
   using Outcome = GrpcSession::Outcome;
 
-  struct Request {
+  struct Settings {
+    std::string directory;
+    std::string token;
+    size_t window;  // How many descriptors may be on their way to the daemon.
+    int32_t first_stream_id;
+  };
+
+  struct Rpc {
     const char* path = nullptr;
     std::string body;
     // How much of the window of descriptors the call takes up until its reply.
@@ -30,15 +39,15 @@ class Channel {
     bool ordered = false;
     // Runs once there is room for the call, under no lock. A failure cancels the call.
     std::function<Status()> prepare;
-    // Gets the response if the call succeeds after its deadline, under no lock.
+    // Gets the response if the call succeeds after its caller has given up, under no lock.
     std::function<void(std::span<const uint8_t>)> late;
   };
 
-  // `doorbell` must outlive this object.
-  Channel(PrivateFd socket, std::string token, size_t window, Doorbell& doorbell);
+  // `notifier` must outlive this object.
+  Channel(PrivateFd socket, Settings settings, EventNotifier& notifier);
   ~Channel() { Shutdown(); }
 
-  Outcome Call(Request request, Deadline deadline);
+  Outcome Call(Rpc rpc, Deadline deadline);
   void Post(const char* path, std::string body);
 
   // Deals with replies that nobody waits for. Does not block.
@@ -49,39 +58,44 @@ class Channel {
   void Shutdown();
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
-
   struct Pending {
-    Request request;
+    Rpc rpc;
     std::optional<Outcome> outcome;
     bool abandoned = false;
   };
 
-  // Each of these needs the lock, and those that take it let go of it for a while.
-  void Start(const std::shared_ptr<Pending>& call);
-  void Finish(const std::shared_ptr<Pending>& call, Outcome outcome);
-  void Abandon(Pending& call);
-  Status Await(Lock& lock, Deadline deadline, const std::function<bool()>& done);
-  void Read(Lock& lock, Deadline deadline);
-  void RunLateHandlers(Lock& lock);
-  void Flush();
-  void Break(const Status& why);
+  bool Admits(const Rpc& rpc) const RDMAREG_REQUIRES(mutex_);
+  bool idle() const RDMAREG_REQUIRES(mutex_);
+  void Start(const std::shared_ptr<Pending>& call) RDMAREG_REQUIRES(mutex_);
+  void Finish(const std::shared_ptr<Pending>& call, Outcome outcome) RDMAREG_REQUIRES(mutex_);
+  void Abandon(Pending& call) RDMAREG_REQUIRES(mutex_);
+  void Flush() RDMAREG_REQUIRES(mutex_);
+  void Break(const Status& why) RDMAREG_REQUIRES(mutex_);
 
-  const PrivateFd socket_;
-  Doorbell& doorbell_;
+  // These let go of the lock for a while.
+  Status Await(Deadline deadline, const std::function<bool()>& done) RDMAREG_REQUIRES(mutex_);
+  void Read(Deadline deadline) RDMAREG_REQUIRES(mutex_);
+  void RunLateHandlers() RDMAREG_REQUIRES(mutex_);
+  void Redial(Deadline deadline) RDMAREG_REQUIRES(mutex_);
+
+  const Settings settings_;
+  EventNotifier& notifier_;
   std::vector<uint8_t> input_;  // The reader's.
 
-  std::mutex mutex_;  // Guards the rest.
-  std::condition_variable progress_;
-  GrpcSession session_;
-  std::string output_;  // What the socket has not yet taken.
-  Status health_;
-  bool reading_ = false;
-  size_t credit_;
-  size_t preparing_ = 0;  // Calls that have room and have not started.
-  size_t abandoned_ = 0;
-  size_t abandoned_ordered_ = 0;
-  std::vector<std::shared_ptr<Pending>> late_;
+  Mutex mutex_;
+  ConditionVariable progress_;
+  PrivateFd socket_ RDMAREG_GUARDED_BY(mutex_);  // It does not change while a thread is reading.
+  std::unique_ptr<GrpcSession> session_ RDMAREG_GUARDED_BY(mutex_);
+  std::string output_ RDMAREG_GUARDED_BY(mutex_);  // What the socket has not yet taken.
+  Status health_ RDMAREG_GUARDED_BY(mutex_);
+  bool reading_ RDMAREG_GUARDED_BY(mutex_) = false;
+  bool redialling_ RDMAREG_GUARDED_BY(mutex_) = false;
+  Deadline next_redial_ RDMAREG_GUARDED_BY(mutex_);  // Spaces out the attempts that fail.
+  size_t credit_ RDMAREG_GUARDED_BY(mutex_);
+  size_t preparing_ RDMAREG_GUARDED_BY(mutex_) = 0;  // Calls that have room and have not started.
+  size_t abandoned_ RDMAREG_GUARDED_BY(mutex_) = 0;
+  size_t abandoned_ordered_ RDMAREG_GUARDED_BY(mutex_) = 0;
+  std::vector<std::shared_ptr<Pending>> late_ RDMAREG_GUARDED_BY(mutex_);
 };
 
 }  // namespace rdmareg::client

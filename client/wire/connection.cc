@@ -1,7 +1,9 @@
 #include "client/wire/connection.h"
 
+#include <linux/futex.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -9,14 +11,14 @@
 #include <cstring>
 
 #include "base/printable.h"
-#include "client/support/log.h"
 #include "client/wire/channel.h"
 #include "client/wire/dial.h"
 #include "client/wire/frame_socket.h"
-#include "client/wire/registry.h"
 
 namespace rdmareg::client {
 namespace {
+
+constexpr std::chrono::milliseconds kPatienceForRoom{200};
 
 std::atomic<uint64_t> next_serial = 1;
 
@@ -37,16 +39,16 @@ Result<Mapping> MapPage(const UniqueFd& fd) {
 
 }  // namespace
 
-Connection::Connection(Settings settings, std::shared_ptr<Doorbell> doorbell)
-    : serial_(next_serial++), settings_(std::move(settings)), doorbell_(std::move(doorbell)) {}
+Connection::Connection(Settings settings, std::shared_ptr<EventNotifier> notifier)
+    : serial_(next_serial++), settings_(std::move(settings)), notifier_(std::move(notifier)) {}
 
 Connection::~Connection() = default;
 
 Result<std::shared_ptr<Connection>> Connection::Open(const Settings& settings,
-                                                     std::shared_ptr<Doorbell> doorbell) {
+                                                     std::shared_ptr<EventNotifier> notifier) {
   Settings found = settings;
   found.directory = SocketDirectory(settings.directory);
-  std::shared_ptr<Connection> connection(new Connection(std::move(found), std::move(doorbell)));
+  std::shared_ptr<Connection> connection(new Connection(std::move(found), std::move(notifier)));
   RDMAREG_TRY(connection->Handshake());
   RDMAREG_LOG("connected to %s as client %" PRIu64 " of epoch %" PRIx64,
               connection->settings_.directory.c_str(), connection->welcome_.client,
@@ -57,8 +59,9 @@ Result<std::shared_ptr<Connection>> Connection::Open(const Settings& settings,
 Status Connection::Handshake() {
   const Deadline deadline = NewDeadline();
   RDMAREG_ASSIGN(PrivateFd frames, Dial(settings_.directory, "fd.sock", SOCK_SEQPACKET, deadline));
-  frames_ = std::make_unique<FrameSocket>(std::move(frames), *doorbell_);
-  auto greeting = frames_->Greet(settings_.features, deadline);
+  frames_ = std::make_unique<FrameSocket>(std::move(frames), *notifier_);
+  auto greeting = frames_->Greet(
+      proto::kFeatureReleaseFrames | (settings_.direct ? proto::kFeatureDirect : 0), deadline);
   if (const Status& failure = greeting.status(); !failure.ok()) {
     if (failure.reason() == Reason::kTimeout) return Explain(failure, "/the greeting");
     return Fail(failure.reason(), "%s/fd.sock: %s", Printable(settings_.directory).c_str(),
@@ -73,7 +76,7 @@ Status Connection::Handshake() {
   if (greeting->pages.size() < 2 || welcome_.window == 0) {
     return Fail(Reason::kProtocol, "the daemon's greeting is incomplete");
   }
-  if ((settings_.features & ~welcome_.features) != 0) {
+  if (settings_.direct && !direct()) {
     return Fail(Reason::kDenied,
                 "the daemon did not grant direct mode; ask the operator to allow it for this "
                 "tenant, or connect without it and use brokered endpoints");
@@ -83,9 +86,11 @@ Status Connection::Handshake() {
   greeting->pages.clear();
 
   RDMAREG_ASSIGN(PrivateFd calls, Dial(settings_.directory, "rpc.sock", SOCK_STREAM, deadline));
-  channel_ = std::make_unique<Channel>(std::move(calls),
-                                       std::string(welcome_.token, sizeof welcome_.token),
-                                       welcome_.window, *doorbell_);
+  channel_ = std::make_unique<Channel>(
+      std::move(calls),
+      Channel::Settings{settings_.directory, std::string(welcome_.token, sizeof welcome_.token),
+                        welcome_.window, settings_.first_stream_id},
+      *notifier_);
   return {};
 }
 
@@ -93,31 +98,29 @@ size_t Connection::max_descriptors() const {
   return std::min<size_t>(welcome_.window, kMaxPacketFds);
 }
 
-Result<Reply<ProtobufCMessage>> Connection::Invoke(const Method<ProtobufCMessage>& method,
-                                                   const ProtobufCMessage& request,
-                                                   CallOptions<ProtobufCMessage> options) {
+Result<std::vector<uint8_t>> Connection::Call(const char* path, const std::string& request,
+                                              const CallOptions& options, const LateHandler& late) {
   RDMAREG_TRY(Check());
   const Deadline deadline = NewDeadline() + options.extra_time;
-  Channel::Request call{.path = method.path,
-                        .body = EncodeRequest(request),
-                        .credit = options.descriptors.size(),
-                        .ordered = options.ordered};
-  if (!options.descriptors.empty()) {
-    call.prepare = [&] { return frames_->Send(options.first_id, options.descriptors, deadline); };
+  // The call may need the quota or the name that a release gives back.
+  AwaitReleasesBriefly(std::min(timeout() / 2, Clock::duration(std::chrono::seconds(1))));
+  Backoff busy(Clock::now() + options.repeat_while_busy);
+  for (InterruptPoll interrupt;;) {
+    Channel::Rpc rpc{.path = path,
+                     .body = request,
+                     .credit = options.descriptors.size(),
+                     .ordered = options.ordered,
+                     .late = late};
+    if (!options.descriptors.empty()) {
+      rpc.prepare = [&] { return frames_->Send(options.first_id, options.descriptors, deadline); };
+    }
+    Channel::Outcome outcome = channel_->Call(std::move(rpc), deadline);
+    RDMAREG_LOG("%s: %s", path, ReasonName(outcome.status().reason()));
+    if (outcome.ok()) return outcome;
+    const Status failure = Explain(outcome.status(), path);  // This also returns credit.
+    if (failure.reason() != Reason::kBusy || !busy.Sleep()) return failure;
+    RDMAREG_TRY(interrupt.Check());
   }
-  if (options.late) {
-    call.late = [this, method, undo = std::move(options.late)](std::span<const uint8_t> body) {
-      RDMAREG_LOG("%s answered after its deadline", method.path);
-      if (const auto reply = DecodeReply(*method.response, body); reply.ok()) undo(*this, **reply);
-    };
-  }
-  const Channel::Outcome outcome = channel_->Call(std::move(call), deadline);
-  RDMAREG_LOG("%s: %s", method.path, ReasonName(outcome.status().reason()));
-  if (!outcome.ok()) return Explain(outcome.status(), method.path);
-  auto reply = DecodeReply(*method.response, *outcome);
-  // We cannot tell what the daemon did, so only the end of the session can undo it.
-  if (!reply.ok()) Close(reply.status());
-  return reply;
 }
 
 Status Connection::Explain(const Status& failure, const char* path) {
@@ -143,7 +146,7 @@ Status Connection::WhyEnded() {
                "%s (%s); this client's keys are dead until it reconnects", why.message().c_str(),
                Printable(settings_.directory).c_str()));
   }
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return why_closed_;
 }
 
@@ -153,7 +156,7 @@ bool Connection::revoked() const {
 
 void Connection::Close(const Status& why) {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (closed_) return;
     why_closed_ = why;
     closed_ = true;
@@ -161,17 +164,54 @@ void Connection::Close(const Status& why) {
   RDMAREG_LOG("disconnected: %s", why.message().c_str());
   frames_->Shutdown();
   channel_->Shutdown();
-  doorbell_->Ring();
+  notifier_->Signal();
 }
 
-void Connection::Post(const char* path, const ProtobufCMessage& request) {
-  channel_->Post(path, EncodeRequest(request));
+void Connection::Post(const char* path, std::string request) {
+  channel_->Post(path, std::move(request));
 }
 
-void Connection::PostRelease(std::span<const uint64_t> leases) {
-  for (size_t i = 0; i < leases.size(); i += proto::kMaxBatch) {
-    const auto batch = leases.subspan(i, std::min(leases.size() - i, proto::kMaxBatch));
-    Post(kRelease.path, ReleaseRequestFor(batch, true).base);
+uint64_t Connection::SendRelease(std::span<const uint64_t> leases) {
+  const uint64_t ticket = frames_->QueueRelease(leases);
+  FlushReleases(false);
+  return ticket;
+}
+
+bool Connection::FlushReleases(bool wait) {
+  const uint32_t done = releases_done();
+  wait = wait && stalled_at_ != done;
+  if (frames_->FlushReleases(wait ? Clock::now() + kPatienceForRoom : Deadline())) return true;
+  if (wait) stalled_at_ = done;
+  return false;
+}
+
+bool Connection::Released(uint64_t ticket) const {
+  // The daemon's count wraps, so it is compared by its distance from ours.
+  const uint32_t done = releases_done();
+  const uint64_t last = frames_->last_release();
+  return static_cast<uint32_t>(last - done) <= last - ticket || !alive();
+}
+
+Status Connection::AwaitReleases(Deadline deadline) {
+  // Neither the daemon's death nor room on the socket wakes the futex.
+  constexpr timespec kPollPeriod{.tv_nsec = 5'000'000};
+  const uint64_t ticket = frames_->last_release();
+  for (InterruptPoll interrupt(std::chrono::seconds(1));;) {
+    const uint32_t done = releases_done();
+    if (Released(ticket)) return {};
+    if (Clock::now() >= deadline) return Explain(DeadlinePassed(), "/Release");
+    RDMAREG_TRY(interrupt.Check());
+    FlushReleases(false);
+    syscall(SYS_futex, &status().released, FUTEX_WAIT, done, &kPollPeriod);
+  }
+}
+
+void Connection::AwaitReleasesBriefly(Clock::duration patience) {
+  if (Released(frames_->last_release())) return;
+  FlushReleases(false);
+  for (uint32_t done = releases_done(); stalled_at_ != done; done = releases_done()) {
+    if (AwaitReleases(Clock::now() + patience).reason() != Reason::kTimeout) return;
+    stalled_at_ = done;
   }
 }
 
@@ -180,6 +220,7 @@ Result<PrivateFd> Connection::TakeDescriptor(uint64_t id) {
 }
 
 void Connection::Poll() {
+  FlushReleases(false);
   channel_->Poll();
   if (!frames_->Drain().ok() || !channel_->health().ok()) static_cast<void>(WhyEnded());
 }

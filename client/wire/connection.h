@@ -7,15 +7,15 @@
 #include <chrono>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "base/mapping.h"
 #include "client/support/deadline.h"
 #include "client/support/fork.h"
+#include "client/support/mutex.h"
 #include "client/support/status.h"
-#include "client/wire/message.h"
 #include "proto/frames.h"
 #include "proto/status_page.h"
 
@@ -23,10 +23,9 @@ namespace rdmareg::client {
 
 class Channel;
 class Connection;
-class Doorbell;
+class EventNotifier;
 class FrameSocket;
 
-template <typename Response>
 struct CallOptions {
   // Added to the client's timeout, for a call that asks the daemon to wait.
   Clock::duration extra_time{};
@@ -34,9 +33,9 @@ struct CallOptions {
   // max_descriptors(). The request must name them all.
   std::span<const int> descriptors;
   uint64_t first_id = 0;
-  // Undoes a call that succeeds after its caller has timed out, with Post and DropDescriptor. It
-  // runs inside a later call or process_events, under no lock.
-  std::function<void(Connection&, const Response&)> late;
+  // A call whose reply brings descriptors is refused as busy while the daemon has too many on their
+  // way to other threads. It is repeated for this long.
+  Clock::duration repeat_while_busy{};
   // Waits until earlier calls with this option have had their late replies.
   bool ordered = false;
 };
@@ -46,34 +45,41 @@ class Connection {
   struct Settings {
     std::string directory;
     std::chrono::milliseconds timeout;
-    uint64_t features = 0;
+    bool direct = false;
+    int32_t first_stream_id = 1;  // Tests start near the last.
   };
 
-  // `doorbell` rings when there is something for process_events to do.
+  // Undoes a call that succeeds after its caller has given up, with Post and DropDescriptor. It
+  // runs inside a later call or process_events, under no lock.
+  using LateHandler = std::function<void(std::span<const uint8_t> response)>;
+
+  // `notifier` is signalled when there is something for process_events to do.
   static Result<std::shared_ptr<Connection>> Open(const Settings& settings,
-                                                  std::shared_ptr<Doorbell> doorbell);
+                                                  std::shared_ptr<EventNotifier> notifier);
   ~Connection();
 
-  // Blocks until the reply or the timeout. `request` is a message's `base`.
-  template <typename Response>
-  Result<Reply<Response>> Call(const Method<Response>& method, const ProtobufCMessage& request,
-                               CallOptions<Response> options = {}) {
-    CallOptions<ProtobufCMessage> untyped{options.extra_time, options.descriptors,
-                                          options.first_id};
-    untyped.ordered = options.ordered;
-    if (options.late) {
-      untyped.late = [late = std::move(options.late)](Connection& self, const auto& reply) {
-        late(self, reinterpret_cast<const Response&>(reply));
-      };
-    }
-    RDMAREG_ASSIGN(auto reply, Invoke({method.path, method.response}, request, std::move(untyped)));
-    return Reply<Response>(reinterpret_cast<Response*>(reply.release()));
-  }
-
+  // Blocks until the reply or the timeout. The bodies are those of gRPC: see message.h.
+  Result<std::vector<uint8_t>> Call(const char* path, const std::string& request,
+                                    const CallOptions& options, const LateHandler& late);
   // Starts a call and ignores its outcome. Never blocks.
-  void Post(const char* path, const ProtobufCMessage& request);
-  // Posts a deferred release, for leases that nobody is waiting for.
-  void PostRelease(std::span<const uint64_t> leases);
+  void Post(const char* path, std::string request);
+
+  // Releases leases with no reply, and returns a ticket. Never blocks. Later calls wait for the
+  // release, unless the daemon has stopped making progress. The daemon must have Release frames.
+  uint64_t SendRelease(std::span<const uint64_t> leases);
+  // Sends the releases for which the socket had no room, and returns whether none is left. With
+  // `wait`, it waits a moment for room, unless that was in vain the last time.
+  bool FlushReleases(bool wait);
+  // Whether that release and all earlier ones are done, or the connection has ended.
+  bool Released(uint64_t ticket) const;
+  // Waits for all that have been sent.
+  Status AwaitReleases(Deadline deadline);
+  // The same, but it gives up once the daemon has finished none for as long as `patience`, and then
+  // does not wait again until the daemon has.
+  void AwaitReleasesBriefly(Clock::duration patience);
+
+  // Counts the calls that wait in the daemon, so that they leave room for others.
+  std::atomic<uint32_t>& waiting_calls() { return waiting_calls_; }
 
   // The first of `count` consecutive descriptor ids.
   uint64_t ReserveIds(size_t count) { return next_id_.fetch_add(count); }
@@ -97,8 +103,12 @@ class Connection {
 
   uint64_t epoch() const { return welcome_.epoch; }
   bool direct() const { return (welcome_.features & proto::kFeatureDirect) != 0; }
+  bool has_release_frames() const {
+    return (welcome_.features & proto::kFeatureReleaseFrames) != 0;
+  }
   // Differs between any two connections of this process, even within an epoch.
   uint64_t serial() const { return serial_; }
+  Clock::duration timeout() const { return settings_.timeout; }
   Deadline NewDeadline() const { return Clock::now() + settings_.timeout; }
 
   // Reads what has arrived on both sockets, without waiting.
@@ -111,14 +121,12 @@ class Connection {
   void Close(const Status& why);
 
  private:
-  Connection(Settings settings, std::shared_ptr<Doorbell> doorbell);
+  Connection(Settings settings, std::shared_ptr<EventNotifier> notifier);
 
   Status Handshake();
-  Result<Reply<ProtobufCMessage>> Invoke(const Method<ProtobufCMessage>& method,
-                                         const ProtobufCMessage& request,
-                                         CallOptions<ProtobufCMessage> options);
   Status WhyEnded();
   Status Explain(const Status& failure, const char* path);
+  uint32_t releases_done() const { return status().released.load(std::memory_order_acquire); }
 
   const proto::LivenessPage& liveness() const { return *liveness_.As<proto::LivenessPage>(); }
   const proto::StatusPage& status() const { return *status_.As<proto::StatusPage>(); }
@@ -129,13 +137,16 @@ class Connection {
   const uint64_t serial_;
   const Settings settings_;
   proto::Welcome welcome_;
-  const std::shared_ptr<Doorbell> doorbell_;
+  const std::shared_ptr<EventNotifier> notifier_;
   std::unique_ptr<FrameSocket> frames_;
   std::unique_ptr<Channel> channel_;
   std::atomic<uint64_t> next_id_ = 1;
+  std::atomic<uint32_t> waiting_calls_ = 0;
+  // The daemon's count of releases when a wait for it to rise last ran out, or -1.
+  std::atomic<int64_t> stalled_at_ = -1;
 
-  std::mutex mutex_;
-  Status why_closed_;  // Guarded by `mutex_`.
+  Mutex mutex_;
+  Status why_closed_ RDMAREG_GUARDED_BY(mutex_);
 };
 
 }  // namespace rdmareg::client

@@ -9,6 +9,7 @@
 #include <cstdlib>
 
 #include "base/printable.h"
+#include "client/support/interrupt.h"
 #include "proto/frames.h"
 
 namespace rdmareg::client {
@@ -67,10 +68,12 @@ Result<PrivateFd> Dial(const std::string& directory, const char* name, int type,
       PrivateFd::Open([type] { return socket(AF_UNIX, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0); });
   if (!fd) return FailErrno(errno, "cannot make a socket");
   Backoff backoff(deadline);
+  InterruptPoll interrupt;
   while (connect(fd.get(), reinterpret_cast<sockaddr*>(&address), sizeof address) != 0) {
     // EAGAIN is a full backlog, which poll cannot wait for.
     const int error = errno;
     if (error != EAGAIN || !backoff.Sleep()) return CannotConnect(path, error);
+    RDMAREG_TRY(interrupt.Check());
   }
   return fd;
 }

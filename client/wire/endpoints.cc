@@ -48,14 +48,14 @@ Rdmareg__V1__EndpointRequest AboutEndpoint(uint64_t id) {
 void UndoQueue(Connection& connection, const Rdmareg__V1__CreateQueueResponse& reply) {
   connection.DropDescriptor(reply.descriptor_id);
   connection.DropDescriptor(reply.descriptor_id + 1);
-  connection.Post(kCloseQueue.path, AboutQueue(reply.id).base);
+  connection.Post(kCloseQueue.path, EncodeRequest(AboutQueue(reply.id).base));
 }
 
 void UndoEndpoint(Connection& connection, const Rdmareg__V1__CreateEndpointResponse& reply) {
   connection.DropDescriptor(reply.descriptor_id);
   connection.DropDescriptor(reply.descriptor_id + 1);
   if (reply.endpoint == nullptr) return;
-  connection.Post(kCloseEndpoint.path, AboutEndpoint(reply.endpoint->id).base);
+  connection.Post(kCloseEndpoint.path, EncodeRequest(AboutEndpoint(reply.endpoint->id).base));
 }
 
 Result<Rdmareg__V1__Address__Transport> TransportOf(uint32_t transport) {
@@ -96,13 +96,15 @@ Result<EndpointState> StateOf(const Rdmareg__V1__Endpoint* reply) {
 
 Result<EndpointState> CallForState(Connection& connection, const EndpointMethod& method,
                                    const ProtobufCMessage& request) {
-  RDMAREG_ASSIGN(const auto reply, connection.Call(method, request));
+  RDMAREG_ASSIGN(const auto reply, Call(connection, method, request));
   return StateOf(reply.get());
 }
 
 Result<NewEndpoint> CallForEndpoint(Connection& connection, const NewEndpointMethod& method,
-                                    const ProtobufCMessage& request) {
-  RDMAREG_ASSIGN(const auto reply, connection.Call(method, request, {.late = UndoEndpoint}));
+                                    const ProtobufCMessage& request,
+                                    Clock::duration repeat_while_busy) {
+  RDMAREG_ASSIGN(const auto reply, Call(connection, method, request,
+                                        {.repeat_while_busy = repeat_while_busy}, UndoEndpoint));
   Result<EndpointState> state = StateOf(reply->endpoint);
   if (state.ok()) return NewEndpoint{std::move(*state), reply->descriptor_id};
   UndoEndpoint(connection, *reply);
@@ -114,8 +116,8 @@ Result<NewEndpoint> CallForEndpoint(Connection& connection, const NewEndpointMet
 Result<NewQueue> CreateQueue(Connection& connection, uint32_t entries) {
   Rdmareg__V1__CreateQueueRequest request = RDMAREG__V1__CREATE_QUEUE_REQUEST__INIT;
   request.entries = entries;
-  RDMAREG_ASSIGN(const auto reply,
-                 connection.Call(kCreateQueue, request.base, {.late = UndoQueue}));
+  RDMAREG_ASSIGN(const auto reply, Call(connection, kCreateQueue, request.base,
+                                        {.repeat_while_busy = connection.timeout()}, UndoQueue));
   return NewQueue{reply->id, reply->descriptor_id};
 }
 
@@ -154,7 +156,7 @@ Result<NewEndpoint> CreateEndpoint(Connection& connection, uint64_t queue,
   request.service_level = given(RDMAREG_GIVEN_SERVICE_LEVEL, options.service_level);
   request.retries = given(RDMAREG_GIVEN_RETRIES, options.retries);
   request.rnr_retries = given(RDMAREG_GIVEN_RNR_RETRIES, options.rnr_retries);
-  return CallForEndpoint(connection, kCreateEndpoint, request.base);
+  return CallForEndpoint(connection, kCreateEndpoint, request.base, connection.timeout());
 }
 
 Result<NewEndpoint> ResumeEndpoint(Connection& connection, uint64_t queue, const char* name,
@@ -163,7 +165,8 @@ Result<NewEndpoint> ResumeEndpoint(Connection& connection, uint64_t queue, const
   request.name = Text(name);
   request.endpoint = id;
   request.queue = queue;
-  return CallForEndpoint(connection, kResumeEndpoint, request.base);
+  // Here busy can also mean that another client has the endpoint, which may last for ever.
+  return CallForEndpoint(connection, kResumeEndpoint, request.base, std::chrono::milliseconds(200));
 }
 
 Result<EndpointState> ConnectEndpoint(Connection& connection, uint64_t id,
@@ -192,11 +195,11 @@ Result<EndpointState> QueryEndpoint(Connection& connection, uint64_t id) {
 }
 
 Status CloseQueue(Connection& connection, uint64_t id) {
-  return connection.Call(kCloseQueue, AboutQueue(id).base).status();
+  return Call(connection, kCloseQueue, AboutQueue(id).base).status();
 }
 
 Status CloseEndpoint(Connection& connection, uint64_t id) {
-  return connection.Call(kCloseEndpoint, AboutEndpoint(id).base).status();
+  return Call(connection, kCloseEndpoint, AboutEndpoint(id).base).status();
 }
 
 }  // namespace rdmareg::client::wire

@@ -2,6 +2,7 @@
 
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <string_view>
@@ -27,13 +28,13 @@ Status RefusalOf(const proto::Refusal& refusal, std::span<const std::byte> bytes
 
 }  // namespace
 
-FrameSocket::FrameSocket(PrivateFd socket, Doorbell& doorbell)
-    : socket_(std::move(socket)), doorbell_(doorbell) {
-  doorbell_.Watch(socket_.get());
+FrameSocket::FrameSocket(PrivateFd socket, EventNotifier& notifier)
+    : socket_(std::move(socket)), notifier_(notifier) {
+  notifier_.Watch(socket_.get());
 }
 
 void FrameSocket::Shutdown() {
-  doorbell_.Unwatch(socket_.get());
+  notifier_.Unwatch(socket_.get());
   // Unlike close, this ends the connection even if a child made without fork handlers has a copy.
   shutdown(socket_.get(), SHUT_RDWR);
   // The daemon keeps a connection charged for as long as anything in it is unread.
@@ -44,13 +45,14 @@ void FrameSocket::Shutdown() {
 Result<FrameSocket::Greeting> FrameSocket::Greet(uint64_t features, Deadline deadline) {
   // The daemon may have refused and closed already, so what it sent counts for more than a failure.
   static_cast<void>(SendFrame(proto::Bytes(proto::Hello{.features = features}), {}, deadline));
-  while (WaitFor(socket_.get(), POLLIN, deadline) != 0) {
+  for (InterruptPoll interrupt;;) {
+    WaitFor(socket_.get(), POLLIN, interrupt.Slice(deadline));
     RDMAREG_TRY(Drain());
-    const std::lock_guard lock(mutex_);
+    RDMAREG_TRY(interrupt.Check());
+    const MutexLock lock(mutex_);
     if (greeting_) return *std::exchange(greeting_, std::nullopt);
-    if (Clock::now() >= deadline) break;
+    if (Clock::now() >= deadline) return DeadlinePassed();
   }
-  return DeadlinePassed();
 }
 
 Status FrameSocket::Send(uint64_t first_id, std::span<const int> fds, Deadline deadline) {
@@ -61,13 +63,15 @@ Status FrameSocket::Send(uint64_t first_id, std::span<const int> fds, Deadline d
 Status FrameSocket::SendFrame(std::span<const std::byte> bytes, std::span<const int> fds,
                               Deadline deadline) {
   Backoff backoff(deadline);
-  for (;;) {
+  for (InterruptPoll interrupt;;) {
+    RDMAREG_TRY(interrupt.Check());
     switch (const int error = SendPacket(socket_.get(), bytes, fds)) {
       case 0:
         return {};
       case EAGAIN:
-        if (WaitFor(socket_.get(), POLLOUT, deadline) != 0) continue;
-        return DeadlinePassed();
+        if (Clock::now() >= deadline) return DeadlinePassed();
+        WaitFor(socket_.get(), POLLOUT, interrupt.Slice(deadline));
+        continue;
       case ETOOMANYREFS:
         if (backoff.Sleep()) continue;
         return Fail(Reason::kExhausted,
@@ -89,7 +93,7 @@ Result<PrivateFd> FrameSocket::Take(uint64_t id, Deadline deadline) {
   Backoff backoff(deadline);
   do {
     const Status stream = Drain();
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (auto entry = received_.extract(id)) {
       if (!entry.mapped()) return OutOfDescriptors();
       return std::move(entry.mapped());
@@ -99,15 +103,49 @@ Result<PrivateFd> FrameSocket::Take(uint64_t id, Deadline deadline) {
   return Fail(Reason::kTimeout, "the daemon named a descriptor that it has not sent");
 }
 
+uint64_t FrameSocket::QueueRelease(std::span<const uint64_t> leases) {
+  const MutexLock lock(mutex_);
+  for (const uint64_t lease : leases) {
+    if (unsent_releases_.empty() || unsent_releases_.back().size() == proto::kMaxReleaseIds) {
+      unsent_releases_.emplace_back();
+      ++last_release_;
+    }
+    unsent_releases_.back().push_back(lease);
+  }
+  return last_release_;
+}
+
+bool FrameSocket::FlushReleases(Deadline deadline) {
+  struct {
+    proto::Release header;
+    uint64_t ids[proto::kMaxReleaseIds];
+  } frame;
+  const MutexLock lock(mutex_);
+  while (!unsent_releases_.empty()) {
+    const std::vector<uint64_t>& ids = unsent_releases_.front();
+    frame.header.count = static_cast<uint32_t>(ids.size());
+    std::copy(ids.begin(), ids.end(), frame.ids);
+    const size_t size = sizeof frame.header + ids.size() * sizeof(uint64_t);
+    if (const int error = SendPacket(socket_.get(), proto::Bytes(frame).first(size)); error == 0) {
+      unsent_releases_.pop_front();
+    } else if (error != EAGAIN || Clock::now() >= deadline) {
+      return false;
+    } else {
+      WithoutLock(mutex_, [&] { WaitFor(socket_.get(), POLLOUT, deadline); });
+    }
+  }
+  return true;
+}
+
 Status FrameSocket::Drain() {
   std::array<std::byte, proto::kMaxFrameBytes> buffer;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (int i = 0; i < kMaxFramesAtOnce && ended_.ok(); ++i) {
     Packet packet = ReceivePacket(socket_.get(), buffer);
     if (packet.error == EAGAIN) break;
     // A peer that closes with our frames unread causes one ECONNRESET, ahead of its own last
     // frames.
-    if (packet.error != ECONNRESET) ended_ = Absorb(std::move(packet));
+    if (packet.error != ECONNRESET) ended_ = Accept(std::move(packet));
   }
   if (credit_owed_ > 0 &&
       SendPacket(socket_.get(), proto::Bytes(proto::Credit{.count = credit_owed_})) == 0) {
@@ -116,7 +154,7 @@ Status FrameSocket::Drain() {
   return ended_;
 }
 
-Status FrameSocket::Absorb(Packet packet) {
+Status FrameSocket::Accept(Packet packet) {
   if (packet.error != 0 || packet.bytes.empty()) return DaemonClosed();
   if (const auto refusal = proto::Parse<proto::Refusal>(packet.bytes)) {
     return RefusalOf(*refusal, packet.bytes);
@@ -137,7 +175,7 @@ Status FrameSocket::Absorb(Packet packet) {
   } else if (proto::Parse<proto::Notify>(packet.bytes)) {
     // Reading it has made the socket unreadable, perhaps on behalf of some other call.
     notified_ = true;
-    doorbell_.Ring();
+    notifier_.Signal();
   }
   return {};  // A newer daemon may have more frames.
 }

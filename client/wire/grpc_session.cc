@@ -144,7 +144,8 @@ GrpcSession::Outcome GrpcSession::Stream::Finish(uint32_t reset_code) {
   return Status(named == Reason::kOk ? ReasonOfCode(*code) : named, std::move(text));
 }
 
-GrpcSession::GrpcSession(std::string token) : token_(std::move(token)) {
+GrpcSession::GrpcSession(std::string token, int32_t first_stream_id)
+    : token_(std::move(token)), first_stream_id_(first_stream_id) {
   nghttp2_session_callbacks* callbacks = nullptr;
   nghttp2_option* options = nullptr;
   if (nghttp2_session_callbacks_new(&callbacks) == 0 && nghttp2_option_new(&options) == 0) {
@@ -159,6 +160,7 @@ GrpcSession::GrpcSession(std::string token) : token_(std::move(token)) {
   nghttp2_option_del(options);
   nghttp2_session_callbacks_del(callbacks);
   if (session_ == nullptr) throw std::bad_alloc();
+  nghttp2_session_set_next_stream_id(session_, first_stream_id);
 
   // With the windows wide open, no reply waits for an update from us.
   const nghttp2_settings_entry settings[] = {
@@ -169,6 +171,11 @@ GrpcSession::GrpcSession(std::string token) : token_(std::move(token)) {
 }
 
 GrpcSession::~GrpcSession() { nghttp2_session_del(session_); }
+
+double GrpcSession::ids_used() const {
+  const double used = nghttp2_session_get_next_stream_id(session_) - first_stream_id_;
+  return used / (INT32_MAX - first_stream_id_);
+}
 
 Status GrpcSession::Start(const char* path, std::string body, Done done) {
   // There is no grpc-timeout: the daemon must finish and answer even when we have stopped waiting,

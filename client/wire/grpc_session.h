@@ -24,7 +24,7 @@ class GrpcSession {
   using Done = std::function<void(Outcome)>;
 
   // Throws std::bad_alloc, as does any container.
-  explicit GrpcSession(std::string token);
+  explicit GrpcSession(std::string token, int32_t first_stream_id = 1);
   GrpcSession(const GrpcSession&) = delete;
   GrpcSession& operator=(const GrpcSession&) = delete;
   ~GrpcSession();
@@ -37,6 +37,8 @@ class GrpcSession {
   Status Produce(std::string& output);  // Appends what is to be sent.
 
   size_t open_calls() const { return streams_.size(); }
+  // How much of its stream ids it has used, from 0 to 1. HTTP/2 never uses one twice.
+  double ids_used() const;
 
  private:
   struct Callbacks;
@@ -54,6 +56,7 @@ class GrpcSession {
   };
 
   const std::string token_;
+  const int32_t first_stream_id_;
   std::unordered_map<int32_t, Stream> streams_;
   nghttp2_session* session_ = nullptr;
 };

@@ -12,6 +12,20 @@ namespace {
 // A flag for compression, then the length in network byte order.
 constexpr size_t kPrefixBytes = 5;
 
+Status Garbled() { return Fail(Reason::kProtocol, "the daemon sent a malformed lease"); }
+
+Result<Placement> ParsePlacement(const Rdmareg__V1__Placement& given, uint64_t length) {
+  Placement placement{.device = InternDevice(Printable(given.device)), .region = given.region};
+  placement.segments.reserve(given.n_segments);
+  for (const Rdmareg__V1__Segment* segment : std::span(given.segments, given.n_segments)) {
+    if (segment->length == 0 || segment->length > length) return Garbled();
+    length -= segment->length;
+    placement.segments.push_back({segment->address, segment->length, segment->lkey, segment->rkey});
+  }
+  if (length != 0) return Garbled();
+  return placement;
+}
+
 }  // namespace
 
 Result<Reply<ProtobufCMessage>> DecodeReply(const ProtobufCMessageDescriptor& type,
@@ -41,6 +55,23 @@ std::string EncodeRequest(const ProtobufCMessage& request) {
 Status StatusOf(const Rdmareg__V1__Error* error) {
   if (error == nullptr || NumberOf(error->reason) == 0) return {};
   return {static_cast<Reason>(NumberOf(error->reason)), Printable(error->message)};
+}
+
+Result<Keys> ParseKeys(const Rdmareg__V1__Lease* lease, uint64_t epoch, uint64_t serial) {
+  if (lease == nullptr || lease->id == 0 || lease->length == 0 || lease->n_placements == 0) {
+    return Garbled();
+  }
+  Keys keys{.id = lease->id,
+            .length = lease->length,
+            .access = lease->access,
+            .exact = lease->exact != 0,
+            .dmabuf = NumberOf(lease->kind) == RDMAREG__V1__BUFFER_KIND__BUFFER_KIND_DMABUF,
+            .epoch = epoch,
+            .connection = serial};
+  for (const Rdmareg__V1__Placement* given : std::span(lease->placements, lease->n_placements)) {
+    RDMAREG_ASSIGN(keys.placements.emplace_back(), ParsePlacement(*given, keys.length));
+  }
+  return keys;
 }
 
 }  // namespace rdmareg::client

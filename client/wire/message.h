@@ -1,4 +1,4 @@
-// protobuf-c messages with owners.
+// Calls with protobuf-c messages. Only the typed calls in this folder include it.
 #ifndef RDMAREG_CLIENT_WIRE_MESSAGE_H_
 #define RDMAREG_CLIENT_WIRE_MESSAGE_H_
 
@@ -6,11 +6,16 @@
 
 #include <cstdint>
 #include <cstring>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
+#include <type_traits>
+#include <vector>
 
 #include "client/support/status.h"
+#include "client/wire/connection.h"
+#include "client/wire/keys.h"
 #include "proto/common.pb-c.h"
 
 namespace rdmareg::client {
@@ -37,6 +42,13 @@ struct Method {
 inline char* Text(const char* text) { return const_cast<char*>(text == nullptr ? "" : text); }
 inline char* Text(const std::string& text) { return Text(text.c_str()); }
 
+inline std::vector<char*> Texts(const std::vector<std::string>& texts) {
+  std::vector<char*> pointers;
+  pointers.reserve(texts.size());
+  for (const std::string& text : texts) pointers.push_back(Text(text));
+  return pointers;
+}
+
 // A newer daemon may send a value outside a C enumeration, which C++ must not load as that type.
 template <typename Enum>
 uint32_t NumberOf(const Enum& field) {
@@ -55,6 +67,36 @@ std::string EncodeRequest(const ProtobufCMessage& request);
 
 // OK for NULL and for REASON_OK.
 Status StatusOf(const Rdmareg__V1__Error* error);
+
+// Refuses a lease that is missing, or whose segments do not cover its length.
+Result<Keys> ParseKeys(const Rdmareg__V1__Lease* lease, uint64_t epoch, uint64_t serial);
+inline Result<Keys> ParseKeys(const Rdmareg__V1__Lease* lease, const Connection& connection) {
+  return ParseKeys(lease, connection.epoch(), connection.serial());
+}
+
+// Blocks until the reply or the timeout. `request` is a message's `base`. `late` is as
+// Connection::LateHandler.
+template <typename Response>
+Result<Reply<Response>> Call(
+    Connection& connection, const Method<Response>& method, const ProtobufCMessage& request,
+    const CallOptions& options = {},
+    std::type_identity_t<std::function<void(Connection&, const Response&)>> late = nullptr) {
+  Connection::LateHandler untyped;
+  if (late) {
+    untyped = [&connection, method, late = std::move(late)](std::span<const uint8_t> body) {
+      RDMAREG_LOG("%s answered after its deadline", method.path);
+      const auto reply = DecodeReply(*method.response, body);
+      if (reply.ok()) late(connection, reinterpret_cast<const Response&>(**reply));
+    };
+  }
+  RDMAREG_ASSIGN(const auto body,
+                 connection.Call(method.path, EncodeRequest(request), options, untyped));
+  auto reply = DecodeReply(*method.response, body);
+  if (reply.ok()) return Reply<Response>(reinterpret_cast<Response*>(reply->release()));
+  // We cannot tell what the daemon did, so only the end of the session can undo it.
+  connection.Close(reply.status());
+  return reply.status();
+}
 
 }  // namespace rdmareg::client
 

@@ -7,7 +7,10 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <csignal>
 #include <cstring>
+#include <filesystem>
+#include <fstream>
 #include <functional>
 #include <mutex>
 #include <random>
@@ -16,8 +19,9 @@
 #include <thread>
 #include <vector>
 
-#include "client/abi/guard.h"
-#include "client/cache/lease.h"
+#include "client/abi/handles.h"
+#include "client/session/registrar.h"
+#include "client/wire/dial.h"
 
 #if defined(__has_feature)
 #if __has_feature(address_sanitizer) || __has_feature(thread_sanitizer)
@@ -57,6 +61,28 @@ int ExitCodeOfChild(const std::function<int()>& body) {
   waitpid(child, &status, 0);
   return WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status);
 }
+
+// Stops the daemon for a scope.
+class StoppedDaemon {
+ public:
+  StoppedDaemon() {
+    kill(pid_, SIGSTOP);
+    // The signal is asynchronous, and each thread takes it in its own time.
+    for (const auto& task :
+         std::filesystem::directory_iterator("/proc/" + std::to_string(pid_) + "/task")) {
+      for (std::string stat; std::getline(std::ifstream(task.path() / "stat"), stat) &&
+                             stat.find(") T ") == std::string::npos;) {
+        std::this_thread::yield();
+      }
+    }
+  }
+  ~StoppedDaemon() { kill(pid_, SIGCONT); }
+
+ private:
+  const pid_t pid_ = std::stoi(std::getenv("DAEMON_PID"));  // NOLINT(concurrency-mt-unsafe)
+};
+
+void Count(void* counter) { ++*static_cast<std::atomic<size_t>*>(counter); }
 
 class ApiTest : public testing::Test {
  protected:
@@ -187,6 +213,102 @@ TEST_F(ApiTest, ABusyLeaseStaysAndADestructorDefersItsRelease) {
   EXPECT_EQ(Used("leases"), 2);
   inner->Unpin();
   EXPECT_EQ(Used("leases"), 1);
+}
+
+TEST_F(ApiTest, ACollectorDoesNotWaitAndKeepsReachableMemoryUntilTheDaemonAnswers) {
+  // Far more than the socket has room for.
+  constexpr size_t kCount = 5000;
+  std::vector<rdmareg_lease*> leases(kCount);
+  const rdmareg_register_options writable{sizeof writable, kWrite};
+  for (size_t i = 0; i < kCount; ++i) {
+    ASSERT_EQ(rdmareg_register(client_.get(), block_.data() + i, 1, &writable, &leases[i]),
+              RDMAREG_OK);
+  }
+  std::atomic<size_t> done = 0;
+  {
+    const StoppedDaemon stopped;
+    for (rdmareg_lease* lease : leases) rdmareg_release_async(lease, Count, &done);
+    EXPECT_TRUE(client_.epoch().ok());
+    EXPECT_EQ(done, 0);
+  }
+  EXPECT_TRUE(client_.Flush().ok());
+  EXPECT_EQ(done, kCount);
+  EXPECT_EQ(Used("leases"), 1);
+}
+
+TEST_F(ApiTest, ADestructorDoesNotWaitIfNoPeerCanReachTheProgramsMemory) {
+  std::vector<char> heap(64);
+  Lease local = *client_.Register(block_.data(), 8, {.flags = RDMAREG_EXCLUSIVE});
+  Lease staged = *client_.Register(heap.data(), heap.size(),
+                                   {.access = kWrite, .flags = RDMAREG_ALLOW_STAGING});
+  Lease allocated = *client_.Allocate(kSize, {.access = kWrite});
+  size_t waits = 0;
+  {
+    const StoppedDaemon stopped;
+    rdmareg_set_interrupt_check([](void* count) { return ++*static_cast<size_t*>(count), 1; },
+                                &waits);
+    for (Lease* lease : {&local, &staged, &allocated}) *lease = Lease();
+    rdmareg_set_interrupt_check(nullptr, nullptr);
+  }
+  EXPECT_EQ(waits, 0);
+  EXPECT_EQ(Used("leases"), 1);
+}
+
+TEST_F(ApiTest, AnInterruptedReleaseIsNotForgotten) {
+  Lease lease = *client_.Register(block_.data(), 8, {.access = kWrite});
+  {
+    const StoppedDaemon stopped;
+    rdmareg_set_interrupt_check([](void*) { return 1; }, nullptr);
+    EXPECT_EQ(lease.Release().reason(), RDMAREG_CANCELLED);
+    rdmareg_set_interrupt_check(nullptr, nullptr);
+  }
+  EXPECT_TRUE(client_.Flush().ok());
+  while (Used("leases") > 1) std::this_thread::yield();
+}
+
+TEST_F(ApiTest, ClosingCallsBackForEveryRelease) {
+  std::atomic<size_t> done = 0;
+  {
+    Client other = *Client::Connect();
+    const rdmareg_register_options writable{sizeof writable, kWrite};
+    rdmareg_lease* lease = nullptr;
+    ASSERT_EQ(rdmareg_allocate(other.get(), kSize, &writable, &lease), RDMAREG_OK);
+    rdmareg_release_async(lease, Count, &done);
+  }
+  EXPECT_EQ(done, 1);
+  EXPECT_EQ(Used("leases"), 1);
+}
+
+TEST_F(ApiTest, ASyncOfRangesCopiesThoseAloneOrNothing) {
+  std::string heap = "aaaaaaaa";
+  const Lease lease = *client_.Register(heap.data(), heap.size(),
+                                        {.access = kWrite, .flags = RDMAREG_ALLOW_STAGING});
+  std::fill(heap.begin(), heap.end(), 'b');
+  EXPECT_EQ(SyncRangesFromPeer(lease, {{0, 1}, {7, 2}}).reason(), RDMAREG_RANGE);
+  EXPECT_EQ(SyncRangesFromPeer(lease, {{0, 1}, {UINT64_MAX, 2}}).reason(), RDMAREG_RANGE);
+  EXPECT_EQ(heap, "bbbbbbbb");
+  EXPECT_TRUE(SyncRangesFromPeer(lease, {{6, 1}, {1, 2}, {3, 1}, {8, 0}}).ok());
+  EXPECT_EQ(heap, "baaabbab");
+}
+
+TEST_F(ApiTest, AClientOutlivesTheStreamIdsOfItsSocket) {
+  constexpr int kCallsPerSocket = 200;
+  const auto session = std::make_shared<client::Client>(
+      client::Client::Settings{{.directory = client::ChooseDirectory(nullptr),
+                                .timeout = std::chrono::minutes(2),
+                                .first_stream_id = INT32_MAX - 2 * kCallsPerSocket}});
+  ASSERT_TRUE(session->Connect().ok());
+  client::Lease* lease = *client::Allocate(*session, kSize, {});
+  const std::shared_ptr<client::Connection> connection = *session->connection();
+  const auto work = [&] {
+    for (int i = 0; i < kCallsPerSocket; ++i) ASSERT_TRUE(client::BytesLeft(*connection).ok());
+  };
+  std::vector<std::thread> threads(8);
+  for (std::thread& thread : threads) thread = std::thread(work);
+  for (std::thread& thread : threads) thread.join();
+  EXPECT_TRUE(lease->Check().ok());
+  EXPECT_EQ(Used("leases"), 2);
+  EXPECT_TRUE(session->Release({&lease, 1}).ok());
 }
 
 TEST_F(ApiTest, AChildGetsNoHitAndReleasesNothing) {

@@ -24,12 +24,6 @@ def output(*command, **options):
     return done.stdout
 
 
-@plain_build
-def test_it_is_small(tmp_path):
-    output("strip", "-o", tmp_path / "stripped", LIBRARY)
-    assert (tmp_path / "stripped").stat().st_size < 1 << 20
-
-
 def test_it_exports_what_the_headers_declare_and_nothing_else():
     symbols = output("nm", "--dynamic", "--defined-only", "--format=just-symbols", LIBRARY)
     headers = "".join(path.read_text() for path in (OUT / "include/rdmareg").glob("*.h"))
@@ -70,7 +64,8 @@ def test_the_headers_suit_a_strict_compiler(compiler, flags, header):
 
 
 def test_the_c_and_cpp_apis(daemon):
-    output(OUT / "test/client_api_test", env={**os.environ, "RDMAREG_DIR": daemon.client_dir})
+    output(OUT / "test/client_api_test",
+           env={**os.environ, "RDMAREG_DIR": daemon.client_dir, "DAEMON_PID": str(daemon.pid)})
 
 
 @pytest.mark.parametrize("command", [

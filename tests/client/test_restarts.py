@@ -204,6 +204,37 @@ def test_closed_buffers_beyond_the_spare_descriptors_register_and_say_why_they_s
     assert 400 < process.run("sum(lease.valid for lease in leases)") <= 512
 
 
+def test_a_reconnect_registers_the_right_buffers_while_another_thread_sheds_descriptors(
+        start_daemon, spawn, tmp_path):
+    daemon = start_daemon(devices=[f"soft:faults={tmp_path}"])
+    process = spawn(daemon)
+    process.run("""
+        import resource, threading
+        resource.setrlimit(resource.RLIMIT_NOFILE, (2048, 2048))
+        client = rdmareg.connect()
+        leases = [client.register_fd(memfd(4096, b"%4d" % n), access="r") for n in range(400)]
+    """)
+    (hang := tmp_path / "hang_register").write_text("times=1")
+    daemon.restart()
+    process.run("reconnecting = threading.Thread(target=client.reconnect); reconnecting.start()")
+    wait_until(lambda: daemon.status()["bytes"], "the first registration to hang")
+    process.run("""
+        filler = [os.dup(0) for _ in range(400)]
+        shedding = client.register_fd(memfd(4096))
+        decoys = [memfd(4096, b"evil") for _ in range(400)]
+    """)
+    hang.unlink()
+    assert process.run("""
+        reconnecting.join()
+        near, far = client.endpoint(), client.endpoint()
+        near.connect(far.address), far.connect(near.address)
+        seen = client.allocate(1600)
+        for n, lease in enumerate(leases):
+            near.read((seen, 4 * n, 4), lease.remote()).wait()
+        bytes(seen.memory)
+    """) == b"".join(b"%4d" % n for n in range(400))
+
+
 def test_descriptors_in_flight_elsewhere_are_waited_out(daemon, spawn):
     process = spawn(daemon, uid=1001)
     process.run(LOW_LIMIT)

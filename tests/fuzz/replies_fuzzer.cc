@@ -1,7 +1,6 @@
 // The client's reading of a daemon that answers with anything.
 #include <string_view>
 
-#include "client/cache/keys.h"
 #include "client/wire/grpc_session.h"
 #include "client/wire/message.h"
 #include "proto/registry.pb-c.h"
@@ -45,7 +44,7 @@ void Read(GrpcSession::Outcome outcome) {
   const auto& response = *reinterpret_cast<const Rdmareg__V1__RegisterResponse*>(reply->get());
   for (const auto* result : std::span(response.results, response.n_results)) {
     if (!StatusOf(result->error).ok()) continue;
-    const Result<Keys> keys = Keys::Parse(result->lease);
+    const Result<Keys> keys = ParseKeys(result->lease, 1, 1);
     if (!keys.ok()) continue;
     for (const Placement& placement : keys->placements) {
       REQUIRE(Slice(placement.segments, keys->length - 1, 1).size() == 1);

@@ -127,7 +127,7 @@ enum {
   /* Fail rather than stage memory that the NIC cannot reach. */
   RDMAREG_REQUIRE_DIRECT = 1 << 6,
   RDMAREG_FORCE_STAGING = 1 << 7,
-  /* Allow staging with remote access, where a peer sees a twin that is stale until synced. */
+  /* Allow staging with remote access, where a peer sees a copy that is stale until synced. */
   RDMAREG_ALLOW_STAGING = 1 << 8
 };
 
@@ -201,7 +201,7 @@ RDMAREG_API rdmareg_reason rdmareg_release_batch(rdmareg_lease** leases, size_t 
 enum {
   RDMAREG_PATH_DMABUF = 1,
   RDMAREG_PATH_MEMFD = 2,
-  RDMAREG_PATH_STAGED = 3,  /* The keys reach a twin in host memory; the library copies. */
+  RDMAREG_PATH_STAGED = 3,  /* The keys reach a copy in host memory; the library copies. */
   RDMAREG_PATH_IN_PLACE = 4 /* Direct mode registered the pointer itself. */
 };
 

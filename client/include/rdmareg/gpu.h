@@ -21,10 +21,11 @@ extern "C" {
 #define RDMAREG_DEFAULT_STREAM ((void*)1)
 
 enum {
-  /* Before a peer reads. Waits for the stream and event; a staged lease's twin is then filled. */
+  /* Before a peer reads. Waits for the stream and event; a staged lease's copy is then filled. */
   RDMAREG_SYNC_TO_PEER = 1,
   /* After a peer wrote. Makes its bytes visible to the GPU. On a staged lease it copies the whole
-   * range out of the twin, whether or not the peer wrote all of it: name only what the peer wrote.
+   * range out of the staging copy, whether or not the peer wrote all of it: name only what the peer
+   * wrote.
    */
   RDMAREG_SYNC_FROM_PEER = 2
 };

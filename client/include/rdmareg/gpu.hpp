@@ -9,6 +9,7 @@
 #include <memory>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "rdmareg/client.hpp"
 #include "rdmareg/gpu.h"
@@ -75,6 +76,21 @@ inline Status SyncToPeer(const Lease& lease, const SyncOptions& options = {}) {
 inline Status SyncFromPeer(const Lease& lease, const SyncOptions& options = {}) {
   const auto raw = options.ToC();
   return Status::Of(rdmareg_sync(lease.get(), RDMAREG_SYNC_FROM_PEER, &raw));
+}
+
+// The same for these ranges alone. The options' offset and length must be 0.
+inline Status SyncRangesToPeer(const Lease& lease, const std::vector<rdmareg_range>& ranges,
+                               const SyncOptions& options = {}) {
+  const auto raw = options.ToC();
+  return Status::Of(
+      rdmareg_sync_ranges(lease.get(), RDMAREG_SYNC_TO_PEER, ranges.data(), ranges.size(), &raw));
+}
+
+inline Status SyncRangesFromPeer(const Lease& lease, const std::vector<rdmareg_range>& ranges,
+                                 const SyncOptions& options = {}) {
+  const auto raw = options.ToC();
+  return Status::Of(
+      rdmareg_sync_ranges(lease.get(), RDMAREG_SYNC_FROM_PEER, ranges.data(), ranges.size(), &raw));
 }
 
 namespace gpu {

@@ -1,0 +1,132 @@
+#include "client/memory/device_buffer.h"
+
+#include <cinttypes>
+#include <utility>
+
+namespace rdmareg::client {
+namespace {
+
+using gpu::Address;
+using gpu::Dmabuf;
+using gpu::Span;
+using Exported = Result<std::shared_ptr<Buffer>>;
+
+class ExportedSpan final : public DeviceBuffer {
+ public:
+  // `exported` is the address that was asked for in making `dmabuf`.
+  ExportedSpan(Span span, std::shared_ptr<const Dmabuf> dmabuf, Address exported)
+      : DeviceBuffer(span.context()), span_(std::move(span)), dmabuf_(std::move(dmabuf)) {
+    address = span_.base();
+    size = span_.size();
+    fd_offset = dmabuf_->offset + (address - exported);
+    lookup = Lookup::kChecked;
+    remappable = span_.kind() == gpu::Allocation::Kind::kChunk;
+    why = Format("%s exported it as a dma-buf", context->runtime().name());
+  }
+
+  int fd() const override { return dmabuf_->fd.get(); }
+  bool StillMapped(uintptr_t start, uint64_t length) const override {
+    return span_.Unchanged(start, length);
+  }
+
+ private:
+  const Span span_;
+  const std::shared_ptr<const Dmabuf> dmabuf_;
+};
+
+Result<std::shared_ptr<const Dmabuf>> ExportRange(const gpu::Context& context, Address start,
+                                                  uint64_t length) {
+  Result<Dmabuf> dmabuf = context.runtime().Export(start, length);
+  if (!dmabuf.ok()) return BlameBar1(context.gpu, dmabuf.status());
+  RDMAREG_LOG("exported %" PRIu64 " bytes at %#" PRIx64, length, start);
+  return std::make_shared<const Dmabuf>(std::move(*dmabuf));
+}
+
+constexpr auto kUnused = [](const auto& entry) { return entry.second.expired(); };
+
+}  // namespace
+
+DeviceBuffer::DeviceBuffer(const gpu::Context& on)
+    : needs_flush_(on.runtime().NeedsFlush(on.gpu.ordinal)) {
+  path = Path::kDmabuf;
+  near = on.runtime().PciAddress(on.gpu.ordinal);
+  context = on;
+}
+
+Status DeviceBuffer::Flush() const {
+  if (!needs_flush_) return {};
+  RDMAREG_ASSIGN(const gpu::Scope scope, gpu::Scope::Enter(*context));
+  return context->runtime().Check(context->runtime().Flush(), "flush the NIC's writes");
+}
+
+Exported Exporter::Export(const Span& span) {
+  const gpu::Context& context = span.context();
+  gpu::Runtime& runtime = context.runtime();
+  RDMAREG_TRY(runtime.CanExport(context.gpu.ordinal));
+  RDMAREG_ASSIGN(const gpu::Scope scope, gpu::Scope::Enter(context));
+  if (span.kind() == gpu::Allocation::Kind::kChunk) return ExportChunks(span);
+  if (const auto blocks = runtime.BlocksAround(span.base(), span.size()))
+    return ExportBlocks(span, *blocks);
+  RDMAREG_ASSIGN(auto dmabuf, ExportRange(context, span.base(), span.size()));
+  // Without this a blocking copy may return before its bytes have landed.
+  const unsigned on = 1;
+  runtime.Succeeded(
+      runtime.calls().SetPointerAttribute(&on, gpu::api::kPointerSyncMemops, span.base()));
+  return std::make_shared<ExportedSpan>(span, std::move(dmabuf), span.base());
+}
+
+// A reservation may grow between registrations: each export takes only what is new.
+Exported Exporter::ExportChunks(const Span& needed) {
+  Span span = needed;
+  span.Widen([&](uint64_t id) {
+    const MutexLock lock(mutex_);
+    const auto found = chunks_.find(id);
+    return found != chunks_.end() && !found->second.expired();
+  });
+  auto dmabuf = ExportRange(span.context(), span.base(), span.size());
+  if (!dmabuf.ok() && span.size() != needed.size()) {
+    // A neighbour may have been made with other properties, or unmapped meanwhile.
+    span = needed;
+    dmabuf = ExportRange(span.context(), span.base(), span.size());
+  }
+  RDMAREG_TRY(dmabuf.status());
+  auto buffer = std::make_shared<ExportedSpan>(span, *dmabuf, span.base());
+  const MutexLock lock(mutex_);
+  std::erase_if(chunks_, kUnused);
+  for (const uint64_t id : span.ids()) chunks_[id] = *dmabuf;
+  return buffer;
+}
+
+Exported Exporter::ExportBlocks(const Span& span, const gpu::Blocks& blocks) {
+  std::shared_ptr<const Dmabuf> dmabuf;
+  {
+    const MutexLock lock(mutex_);
+    if (const auto found = blocks_.find(blocks); found != blocks_.end())
+      dmabuf = found->second.lock();
+  }
+  if (dmabuf == nullptr) {
+    RDMAREG_ASSIGN(dmabuf, ExportRange(span.context(), blocks.base, blocks.size));
+    const MutexLock lock(mutex_);
+    std::erase_if(blocks_, kUnused);
+    blocks_[blocks] = dmabuf;
+  }
+  return std::make_shared<ExportedSpan>(span, std::move(dmabuf), blocks.base);
+}
+
+Status BlameBar1(const gpu::Gpu& gpu, const Status& failure) {
+  if (failure.reason() != Reason::kExhausted) return failure;
+  const gpu::Bar1 window = gpu.runtime->Bar1Of(gpu.ordinal);
+  std::string figures;
+  if (window.size != 0) {
+    const std::string used = window.used ? Format("%" PRIu64 " of ", *window.used >> 20) : "";
+    figures = Format(" (%s%" PRIu64 " MiB)", used.c_str(), window.size >> 20);
+  }
+  return Fail(failure.reason(),
+              "%s; the likely cause is that the BAR1 window of GPU %s is full%s, even with kept "
+              "leases dropped: release leases, enable resizable BAR in the firmware, or force "
+              "staging",
+              failure.message().c_str(), gpu.runtime->PciAddress(gpu.ordinal).c_str(),
+              figures.c_str());
+}
+
+}  // namespace rdmareg::client

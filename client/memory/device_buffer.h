@@ -1,0 +1,55 @@
+// GPU memory that the NIC reaches directly, and its export as dma-bufs.
+#ifndef RDMAREG_CLIENT_MEMORY_DEVICE_BUFFER_H_
+#define RDMAREG_CLIENT_MEMORY_DEVICE_BUFFER_H_
+
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "client/gpu/runtime.h"
+#include "client/gpu/span.h"
+#include "client/memory/buffer.h"
+#include "client/support/mutex.h"
+
+namespace rdmareg::client {
+
+class DeviceBuffer : public Buffer {
+ public:
+  explicit DeviceBuffer(const gpu::Context& on);
+
+  // Makes what a NIC has finished writing visible to the GPU's later work.
+  Status Flush() const;
+  bool needs_flush() const { return needs_flush_; }
+
+  Status SyncFromPeer(std::span<const Range> ranges, Deadline deadline) override { return Flush(); }
+
+ private:
+  const bool needs_flush_;
+};
+
+// A dma-buf is charged whole, so a client avoids exporting the same memory twice. It finds the
+// exports that are still in use, and does not keep them. Thread-safe.
+class Exporter {
+ public:
+  // Exports the allocation around `span`, or of a VMM reservation the chunks that have not been
+  // exported yet. Unsupported means that the memory can only be staged.
+  Result<std::shared_ptr<Buffer>> Export(const gpu::Span& span);
+
+ private:
+  template <typename Key>
+  using Exports = std::map<Key, std::weak_ptr<const gpu::Dmabuf>>;
+
+  Result<std::shared_ptr<Buffer>> ExportChunks(const gpu::Span& needed);
+  Result<std::shared_ptr<Buffer>> ExportBlocks(const gpu::Span& span, const gpu::Blocks& blocks);
+
+  Mutex mutex_;
+  Exports<uint64_t> chunks_ RDMAREG_GUARDED_BY(mutex_);  // By buffer id.
+  Exports<gpu::Blocks> blocks_ RDMAREG_GUARDED_BY(mutex_);
+};
+
+// Adds the likely cause if `failure` is one to map a GPU's memory for the NIC.
+Status BlameBar1(const gpu::Gpu& gpu, const Status& failure);
+
+}  // namespace rdmareg::client
+
+#endif  // RDMAREG_CLIENT_MEMORY_DEVICE_BUFFER_H_
