@@ -80,15 +80,13 @@ def test_a_deleted_array_is_stale(client, loop):
             use()
 
 
-def test_donation_does_not_overwrite_a_registered_array(client, loop):
+def test_a_registered_array_can_be_donated(client, loop):
     array = jnp.arange(1024.0)
     lease = staged(client, array)
-    result = jax.jit(lambda values: -values, donate_argnums=0)(array).block_until_ready()
-    assert result.unsafe_buffer_pointer() != lease.pointer and result[5] == -5
-    if array.is_deleted():
-        assert not lease.valid
-    else:
-        assert loop.sent_by(lease) == np.arange(1024, dtype=np.float32).tobytes()
+    loop.sent_by(lease)
+    assert jax.jit(lambda values: -values, donate_argnums=0)(array)[5] == -5
+    with refused("stale", "moved or freed"):
+        loop.sent_by(lease)
 
 
 def test_a_sharded_array_is_published_whole_and_registered_by_its_shards(client):

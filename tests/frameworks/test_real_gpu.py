@@ -64,3 +64,24 @@ def test_each_framework_keeps_the_memory_that_it_takes(client, way, whole):
     gc.collect()
     with client.publish("other", {"w": cupy.zeros(256, cupy.uint8)}):
         assert taken.tolist() == list(range(256))
+
+
+def test_memory_that_the_nic_is_to_send_is_not_reused_unnoticed(client, loop):
+    """`soft` cannot move these bytes, so the send waits behind one that has no receive."""
+    jax = need("jax")
+    array, tensor = jax.numpy.arange(1024.0), torch.ones(1024, device="cuda")
+    leases = client.register([array, tensor])
+    assert [lease.path for lease in leases] == ["dmabuf"] * 2
+    with client.endpoint(rnr_retries=7) as sender, client.endpoint() as receiver:
+        sender.connect(receiver.address)
+        receiver.connect(sender.address)
+        sender.send(None)
+        send = sender.send(leases)
+        donate = jax.jit(lambda values: -values, donate_argnums=0)
+        with pytest.raises(Exception, match="external reference"):
+            donate(array)
+        tensor.resize_(4096)
+        assert send._record.arrival.check().reason == "stale"
+    with refused("flushed"):
+        send.wait()
+    assert donate(array)[5] == -5

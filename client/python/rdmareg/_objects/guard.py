@@ -8,6 +8,7 @@ cannot exclude another thread, so storage.py also reports the moves that can be 
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Callable
@@ -29,11 +30,16 @@ class Guard:
         partial: bool,
         in_place: Callable[[], bool] | None = None,
         storage: Any = None,
+        pin: Callable[[], object] | None = None,
     ) -> None:
-        """`in_place` says whether the object still has its memory. `storage` is PyTorch's."""
+        """`in_place` says whether the object still has its memory. `storage` is PyTorch's.
+
+        For as long as what `pin` returns is kept, the framework cannot reuse that memory.
+        """
         self._layout = layout
         self._in_place = in_place
         self._storage = storage
+        self._pin = pin
         self._invalid = False
         self._lease: Callable[[], Lease | None] = lambda: None
         # Whether some bytes of the lease are not the object's, so that slices need `admit`.
@@ -84,7 +90,7 @@ class Guard:
 
     def before_move(self) -> None:
         lease = self._lease()
-        if lease and self._storage.is_cuda and self._path() not in (None, "staged"):
+        if lease and self._storage.is_cuda and self._path == "dmabuf":
             # The allocator will give this memory to another tensor, so the NIC must let go of it.
             try:
                 lease.release()
@@ -94,8 +100,9 @@ class Guard:
 
     @property
     def _staged(self) -> bool:
-        return self._path() == "staged"
+        return self._path == "staged"
 
+    @functools.cached_property
     def _path(self) -> str | None:
         try:
             return lease.path if (lease := self._lease()) else None
@@ -138,9 +145,28 @@ class Arrival:
         return _stale() if moved else None
 
 
-def expect_bytes(leases: Iterable[Lease]) -> Arrival | None:
+class Departure:
+    """Kept by an operation for which the NIC reads GPU memory where it lies."""
+
+    def __init__(self, guards: set[Guard]) -> None:
+        self._pins = [guard._pin() for guard in guards if guard._pin]
+        storages = (guard._storage for guard in guards if guard._storage is not None)
+        self._addresses = [(storage, storage.data_ptr()) for storage in storages]
+
+    def check(self) -> Error | None:
+        """If a storage was freed meanwhile, the peer may have been sent another tensor."""
+        freed = any(storage.data_ptr() != address for storage, address in self._addresses)
+        return _stale() if freed else None
+
+
+def follow(leases: Iterable[Lease], inbound: bool) -> Arrival | Departure | None:
+    """What an operation on these leases must keep, and check when it ends."""
     guards = {guard for lease in leases if (guard := lease._guard) and guard._in_place}
-    return Arrival(guards) if guards else None
+    if inbound:
+        return Arrival(guards) if guards else None
+    # Outgoing bytes are staged before the post returns, and a lease holds a memfd's.
+    guards = {guard for guard in guards if guard._path == "dmabuf"}
+    return Departure(guards) if guards else None
 
 
 def check_arrivals() -> None:

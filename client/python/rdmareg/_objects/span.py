@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
+import mmap
 import re
 import sys
 import weakref
 from typing import Any, Callable, NamedTuple, cast
 
+from .. import _native
 from .._errors import Error
-from .._native import address_of
 from . import dlpack as _dlpack
 from .guard import Guard
 from .layout import Layout
@@ -19,6 +21,9 @@ DEFAULT_STREAM = 1
 
 _FIELD_NAMES = re.compile(":[^:]*:")  # In a buffer's format.
 _CTYPES_DATA = ctypes.Array.__mro__[1]
+_NOTHING = None, None, None
+# These keep their memory in place for as long as they export it. The last is our own.
+_STEADY_EXPORTERS = {bytes, bytearray, mmap.mmap, type(_native.view(1, 0, False, None).obj)}
 
 
 class Span(NamedTuple):
@@ -131,9 +136,14 @@ def _of_jax(array: Any) -> Span:
     if not is_instance(array.dtype, "numpy", "dtype"):
         raise Error("unsupported", "JAX hides the memory of random keys; pass their key_data")
     array.block_until_ready()
-    # Unlike the array, the capsule keeps the memory through `delete` and donation.
-    pointer, layout, _, capsule = _dlpack.export(array)
-    return _span(pointer, layout, True, (array, capsule), None, lambda: not array.is_deleted())
+    pointer, layout, _, _ = _dlpack.export(array)
+    if not layout.length:
+        return _span(0, layout, True, array)
+    # A capsule keeps the memory through `delete`, but on a GPU it makes donation an error. So only
+    # operations in flight have one.
+    pin = functools.partial(_dlpack.capsule_of, array)
+    guard = Guard(layout, not layout.dense, lambda: not array.is_deleted(), pin=pin)
+    return Span(pointer, layout.length, True, array, layout, None, guard)
 
 
 def _of_numpy(array: Any) -> Span:
@@ -159,19 +169,19 @@ def _of_numpy(array: Any) -> Span:
 def _exporter(memory: Any) -> Any:
     """The object at the end of a chain of views, whose memory they all show."""
     while True:
-        if isinstance(memory, memoryview):
-            base: Any = memory.obj
+        if is_instance(memory, "numpy", "ndarray"):
+            base = memory.base
+        elif isinstance(memory, memoryview):
+            base = memory.obj
         elif isinstance(memory, _CTYPES_DATA):
             base = getattr(memory, "_b_base_")
-        else:  # NumPy's arrays, and the object that stands in for one in `as_strided`.
-            base = getattr(memory, "base", None) if _from_numpy(memory) else None
+        elif type(memory).__module__.startswith("numpy"):  # As `as_strided` puts in the chain.
+            base = getattr(memory, "base", None)
+        else:
+            base = None
         if base is None:
             return memory
         memory = base
-
-
-def _from_numpy(memory: Any) -> bool:
-    return is_instance(memory, "numpy", "ndarray") or type(memory).__module__.startswith("numpy.")
 
 
 def _has_objects(kind: Any) -> bool:
@@ -185,27 +195,30 @@ def _has_objects(kind: Any) -> bool:
 def _of_view(view: memoryview) -> Span:
     if view.suboffsets or ("O" in view.format and "O" in _FIELD_NAMES.sub("", view.format)):
         raise _holds_pointers()
+    hold, in_place, storage = _NOTHING if type(view.obj) in _STEADY_EXPORTERS else _steady(view)
     layout = Layout(view.shape or (), view.strides or (), view.itemsize)
-    first, exporter = address_of(view), _exporter(view)
-    hold: Any = None
-    in_place = storage = None
+    first, packed = _native.address_of(view), view.nbytes if view.c_contiguous else 0
+    return _span(first, layout, view.readonly, (view, hold), None, in_place, storage, packed)
+
+
+def _steady(view: memoryview) -> tuple[Any, Callable[[], bool] | None, Any]:
+    """What keeps a view's memory in place; or else a check of that, and any PyTorch storage."""
+    exporter = _exporter(view.obj)
+    if is_instance(exporter, "numpy", "ndarray"):
+        # `resize(refcheck=False)` ignores views and buffer exports, but not weak references.
+        return weakref.ref(exporter), None, None
     if isinstance(exporter, _CTYPES_DATA):
         if isinstance(view.obj, _CTYPES_DATA) and _has_objects(type(view.obj)):
             raise _holds_pointers()
-        if getattr(exporter, "_b_needsfree_"):  # Then ctypes.resize can move it.
-            in_place = _stays(exporter, ctypes.addressof)
-    elif is_instance(exporter, "numpy", "ndarray"):
-        # `resize(refcheck=False)` ignores views and buffer exports, but not weak references.
-        hold = weakref.ref(exporter)
-    elif is_instance(exporter, "torch", "Tensor"):
+        return None, _stays(exporter, ctypes.addressof), None  # ctypes.resize moves it.
+    if is_instance(exporter, "torch", "Tensor"):
         storage = exporter.untyped_storage()
-        in_place = _stays(storage, type(storage).data_ptr)
-    elif exporter is not view.obj:
+        return None, _stays(storage, type(storage).data_ptr), storage
+    try:
         # NumPy gives up its buffer export at once, and only that keeps an mmap from being closed.
-        with contextlib.suppress(BufferError, TypeError, ValueError):
-            hold = memoryview(exporter)
-    packed = view.nbytes if view.c_contiguous else 0
-    return _span(first, layout, view.readonly, (view, hold), None, in_place, storage, packed)
+        return memoryview(exporter), None, None
+    except (BufferError, TypeError, ValueError):
+        return _NOTHING
 
 
 def _stays(owner: Any, address: Callable[[Any], int]) -> Callable[[], bool]:

@@ -9,7 +9,7 @@ from .._errors import Error
 from .._gpu import order as _order
 from .._memory.lease import Lease
 from .._native import MAX_NOTICE
-from .._objects.guard import expect_bytes
+from .._objects.guard import follow
 from .operations import Local, Operation, Pages, Slice, admit, slices_of
 from .peers import Address, Remote
 from .queue import Queue
@@ -208,6 +208,5 @@ def _prepare(
     arrival = None
     if leases or stream is not None or event is not None:
         stream, event = _order.native(leases, stream, event, timeout)
-        if opcode in _INBOUND:
-            arrival = expect_bytes(leases)
+        arrival = follow(leases, opcode in _INBOUND)
     return tag, signalled, solicited, fence, wait, lazy, timeout, stream, event, arrival
