@@ -1,5 +1,6 @@
 """A lease on a Python object touches the object's own bytes, and only while it has them."""
 
+import contextlib
 import ctypes
 import itertools
 import mmap
@@ -61,7 +62,8 @@ def test_no_operation_and_no_sync_fills_the_gaps_of_a_view(client, loop, staged)
                 lambda: near.write_pages(rdmareg.Pages(lease, remote, [0, 16], [0, 4], [4, 5]))):
         with refused("invalid", "gaps"):
             use()
-    lease.sync("from_peer")
+    with refused("denied", "no peer can have written") if staged else contextlib.nullcontext():
+        lease.sync("from_peer")
     near.read((lease, 16, 4), remote).wait()
     assert array.tolist() == [[7] * 4, [0, 7, 7, 7], [7] * 4, [7] * 4]
 

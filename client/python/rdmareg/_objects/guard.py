@@ -77,10 +77,8 @@ class Guard:
             )
 
     def skips_sync(self, direction: str) -> bool:
-        """No peer can write a view with gaps, and copying out its staging buffer fills them."""
-        if not self._layout.length:
-            return direction in ("to_peer", "from_peer")
-        return self.partial and direction == "from_peer" and self._staged
+        """An empty object has nothing to sync, and its placeholder is not its own."""
+        return not self._layout.length and direction in ("to_peer", "from_peer")
 
     def invalidate(self) -> None:
         """Makes the lease stale for good. On return, no staging copy uses the memory."""
@@ -97,10 +95,6 @@ class Guard:
             except Error as error:
                 raise Error(error.reason, f"the storage is registered: {error.message}") from None
         self.invalidate()
-
-    @property
-    def _staged(self) -> bool:
-        return self._path == "staged"
 
     @functools.cached_property
     def _path(self) -> str | None:
@@ -133,7 +127,8 @@ class Arrival:
 
     def __init__(self, guards: set[Guard]) -> None:
         self._targets = [
-            _staged_targets.setdefault(guard, _Target(guard)) if guard._staged else _Target(guard)
+            _staged_targets.setdefault(guard, _Target(guard))
+            if guard._path == "staged" else _Target(guard)
             for guard in guards
         ]
 
