@@ -18,6 +18,7 @@
 namespace rdmareg::client {
 namespace {
 
+constexpr size_t kMaxRequestBytes = 1 << 20;
 constexpr std::chrono::milliseconds kPatienceForRoom{200};
 
 std::atomic<uint64_t> next_serial = 1;
@@ -101,6 +102,12 @@ size_t Connection::max_descriptors() const {
 Result<std::vector<uint8_t>> Connection::Call(const char* path, const std::string& request,
                                               const CallOptions& options, const LateHandler& late) {
   RDMAREG_TRY(Check());
+  // The daemon would refuse it too, but ends a connection that sends far more.
+  if (request.size() > kMaxRequestBytes) {
+    return Fail(Reason::kInvalid,
+                "the request has %zu bytes, and the daemon takes %zu; shorten its names and lists",
+                request.size(), kMaxRequestBytes);
+  }
   const Deadline deadline = NewDeadline() + options.extra_time;
   // The call may need the quota or the name that a release gives back.
   AwaitReleasesBriefly(std::min(timeout() / 2, Clock::duration(std::chrono::seconds(1))));

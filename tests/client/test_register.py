@@ -285,3 +285,11 @@ def test_the_log_follows_the_environment_and_has_no_keys(daemon, spawn, capfd, s
     log = capfd.readouterr().err
     assert ("Registry/Register" in log) == (setting == "1")
     assert str(address) not in log and f"{address:x}" not in log
+
+
+def test_an_enormous_argument_fails_its_call_and_not_the_session(client):
+    lease = client.allocate(4096)
+    for call in (lambda name: client.allocate(4096, devices=[name]), client.endpoint, client.names):
+        with refused("invalid"):
+            call("x" * (8 << 20))
+    assert lease.valid and client.allocate(4096).valid
