@@ -91,3 +91,18 @@ def test_a_stream_needs_a_gpu(client):
         lease.sync(stream=0)
     with refused("invalid", "str is not a CUDA or HIP stream"):
         lease.sync(stream="main")
+
+
+@pytest.mark.parametrize("method, call", [("sync", "sync"), ("commit", "name_commit")])
+def test_an_event_with_no_other_owner_lasts_through_the_call(client, monkeypatch, method, call):
+    """As in `lease.sync(event=stream.record_event())`. The driver crashes on a destroyed one."""
+    class Event:
+        handle = 1
+
+        def __del__(self):
+            order.append("destroyed")
+
+    order, draft = [], client.create("draft", PAGE)
+    monkeypatch.setattr(f"rdmareg._native.{call}", lambda *_: order.append("waited"))
+    getattr(draft, method)(event=Event())
+    assert order == ["waited", "destroyed"]

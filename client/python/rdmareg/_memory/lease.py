@@ -191,11 +191,12 @@ class Lease:
         handle = self._usable()
         if self._guard and self._guard.skips_sync(direction):
             return
-        stream, event = _order.native([self], stream, event, timeout)
+        # These are only numbers, so `stream` and `event` must go on keeping their objects alive.
+        order = _order.native([self], stream, event, timeout)
         if pages is None:
-            _native.sync(handle, direction, offset, length, stream, event, timeout)
+            _native.sync(handle, direction, offset, length, *order, timeout)
         else:
-            _native.sync_ranges(handle, direction, pages, length, stream, event, timeout)
+            _native.sync_ranges(handle, direction, pages, length, *order, timeout)
 
     def _usable(self) -> _native.Lease:
         """The handle, for a call that uses the memory or hands out its keys."""

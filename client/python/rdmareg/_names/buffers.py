@@ -99,12 +99,13 @@ class NamedLease(Lease):
         With no stream or event, that is the work on PyTorch's or CuPy's current stream, and on the
         default one.
         """
+        order: tuple[int | None, int | None] = None, None
         if stream is not None or event is not None:
-            stream, event = _order.native([], stream, event, timeout)
+            order = _order.native([], stream, event, timeout)
         elif self.gpu is not None:
             for current in _order.framework_streams(_native.gpu_find(self.gpu)):
                 self.sync(stream=current, timeout=timeout)
-        _native.name_commit(self._usable(), stream, event, timeout)
+        _native.name_commit(self._usable(), *order, timeout)
 
 
 def create(client: Client, name: str, size: int, options: _native._NameOptions) -> NamedLease:

@@ -82,6 +82,7 @@ class Operation:
         """Returns its completion, or raises its failure. After "timeout" it may be under way."""
         if arrival := self._record.arrival:
             arrival.check()
+            del arrival  # It may pin memory, and an exception would keep this frame.
         completion = _native.wait(self._endpoint._handle, self._record, timeout)
         if completion.error is None:
             return completion
