@@ -23,7 +23,7 @@ std::vector<Port> Device::ports() const {
 
 Health Device::health() const {
   if (failed_) return Health::kFailed;
-  if (watch_.Longest() > kPatience) return Health::kDegraded;
+  if (watch_.Longest() > kDegradedAfter) return Health::kDegraded;
   const absl::MutexLock lock(&mu_);
   const bool up = std::any_of(ports_.begin(), ports_.end(), [](const Port& p) { return p.active; });
   return up ? Health::kHealthy : Health::kDown;

@@ -42,7 +42,7 @@ struct DeviceCaps {
 enum class Health : uint8_t {
   kHealthy,
   kDown,      // No port is active.
-  kDegraded,  // A driver call has been running for longer than Device::kPatience.
+  kDegraded,  // A driver call has been running for longer than Device::kDegradedAfter.
   kFailed,    // It had a fatal error or was removed. It stays so; a new Device may replace it.
 };
 
@@ -71,7 +71,7 @@ struct DeviceEvent {
 // Thread-safe. The accessors touch only memory.
 class Device : public std::enable_shared_from_this<Device> {
  public:
-  static constexpr std::chrono::seconds kPatience{2};
+  static constexpr std::chrono::seconds kDegradedAfter{2};
 
   virtual ~Device() = default;
 

@@ -38,11 +38,11 @@ absl::StatusOr<std::unique_ptr<DeviceSet>> DeviceSet::Open(const std::vector<std
 }
 
 absl::StatusOr<std::unique_ptr<DeviceSet>> DeviceSet::Create(Sources sources) {
-  ASSIGN_OR_RETURN(Doorbell stop, Doorbell::Create());
+  ASSIGN_OR_RETURN(EventFd stop, EventFd::Create());
   return std::unique_ptr<DeviceSet>(new DeviceSet(std::move(sources), std::move(stop)));
 }
 
-DeviceSet::DeviceSet(Sources sources, Doorbell stop)
+DeviceSet::DeviceSet(Sources sources, EventFd stop)
     : sources_(std::move(sources)), stop_(std::move(stop)) {
   Rescan();
 }
@@ -54,7 +54,7 @@ void DeviceSet::Start(Listener listener) {
 }
 
 void DeviceSet::Stop() {
-  stop_.Ring();
+  stop_.Signal();
   if (thread_.joinable()) thread_.join();
 }
 

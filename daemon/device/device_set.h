@@ -12,7 +12,7 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "daemon/device/device.h"
-#include "daemon/device/doorbell.h"
+#include "daemon/device/event_fd.h"
 #include "daemon/device/source.h"
 
 namespace rdmareg {
@@ -46,14 +46,14 @@ class DeviceSet {
   absl::Status CheckUsable() const;
 
  private:
-  DeviceSet(Sources sources, Doorbell stop);
+  DeviceSet(Sources sources, EventFd stop);
 
   bool Sleep() const;
   void Run(const Listener& listener);
   std::vector<DeviceEvent> Rescan();
 
   const Sources sources_;
-  const Doorbell stop_;
+  const EventFd stop_;
   mutable absl::Mutex mu_;
   DeviceList devices_ ABSL_GUARDED_BY(mu_);
   std::vector<SkippedDevice> skipped_ ABSL_GUARDED_BY(mu_);

@@ -34,7 +34,7 @@ absl::StatusOr<MemoryRegion> Domain::RegisterHost(void* pointer, uint64_t length
   return Register({-1, 0, pointer, length, iova, access, relaxed});
 }
 
-absl::StatusOr<MemoryRegion> Domain::Register(Request request) {
+absl::StatusOr<MemoryRegion> Domain::Register(RegisterArgs request) {
   RETURN_IF_ERROR(device_->CheckAlive());
   if ((request.access & ~kAllAccess) != 0) {
     return Error(Reason::kInvalid, "unknown access bits in %#x", request.access);

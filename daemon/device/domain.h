@@ -48,7 +48,7 @@ class Domain : public std::enable_shared_from_this<Domain> {
   absl::StatusOr<std::unique_ptr<QueuePair>> CreateQueuePair(const QueuePairOptions& options);
 
  protected:
-  struct Request {
+  struct RegisterArgs {
     int fd = -1;  // Of a dma-buf, or else `pointer` is set.
     uint64_t offset = 0;
     void* pointer = nullptr;
@@ -68,10 +68,10 @@ class Domain : public std::enable_shared_from_this<Domain> {
  private:
   friend class MemoryRegion;
 
-  absl::StatusOr<MemoryRegion> Register(Request request);
+  absl::StatusOr<MemoryRegion> Register(RegisterArgs request);
 
   // Arguments have been checked against the device's limits, and the call is being watched.
-  virtual absl::StatusOr<Registration> DoRegister(const Request& request) = 0;
+  virtual absl::StatusOr<Registration> DoRegister(const RegisterArgs& request) = 0;
   virtual absl::Status DoDeregister(const Registration& registration) = 0;
   virtual absl::StatusOr<std::shared_ptr<CompletionQueue>> DoCreateCompletionQueue(
       uint32_t entries) = 0;

@@ -11,7 +11,7 @@ namespace {
 constexpr uint32_t kQueueEntries = 1024;
 // A region's keys must die even if a call on an endpoint hangs. An operation that the NIC then
 // still has fails on its dead key, since no later region has the same address.
-constexpr absl::Duration kRevocationPatience = absl::Milliseconds(500);
+constexpr absl::Duration kRevocationTimeout = absl::Milliseconds(500);
 
 absl::Status Ended() { return Error(Reason::kUnavailable, "the client has ended"); }
 
@@ -110,7 +110,7 @@ void ClientEndpoints::EndRevokedOperations() {
     const absl::MutexLock lock(&mu_);
     for (const auto& [id, endpoint] : endpoints_) borrowed.push_back(endpoint->shared_from_this());
   }
-  const absl::Time deadline = absl::Now() + kRevocationPatience;
+  const absl::Time deadline = absl::Now() + kRevocationTimeout;
   for (const auto& endpoint : borrowed) endpoint->EndRevokedOperations(deadline);
   // One that is being closed was not listed.
   if (LockBefore(membership_, deadline)) membership_.Unlock();

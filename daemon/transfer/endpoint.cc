@@ -7,7 +7,7 @@
 #include "daemon/support/error.h"
 #include "daemon/support/log.h"
 #include "daemon/transfer/lock_before.h"
-#include "daemon/transfer/pump.h"
+#include "daemon/transfer/ring_poller.h"
 #include "proto/operation.h"
 
 namespace rdmareg {
@@ -32,9 +32,10 @@ absl::Status StatusOf(proto::Fault fault, const std::string& detail = "") {
   return Error(info.reason, "%s (%s)", info.message, detail);
 }
 
-Pump::State PumpState(EndpointState state) {
-  if (state == EndpointState::kFailed) return Pump::State::kFailed;
-  return state == EndpointState::kConnected ? Pump::State::kConnected : Pump::State::kUnconnected;
+RingPoller::State PollerState(EndpointState state) {
+  if (state == EndpointState::kFailed) return RingPoller::State::kFailed;
+  return state == EndpointState::kConnected ? RingPoller::State::kConnected
+                                            : RingPoller::State::kUnconnected;
 }
 
 }  // namespace
@@ -44,25 +45,26 @@ const char* NameOf(EndpointState state) {
   return state == EndpointState::kConnected ? "connected" : "unconnected";
 }
 
-// Takes the pump, if there is one, from its thread, and gives it back in the endpoint's new state.
+// Takes the poller, if there is one, from its thread, and gives it back in the endpoint's new
+// state.
 class Endpoint::Pause {
  public:
   explicit Pause(Endpoint& endpoint) ABSL_EXCLUSIVE_LOCKS_REQUIRED(endpoint.control_)
-      : endpoint_(endpoint), thread_(endpoint.thread_.get()), pump_(endpoint.pump_.get()) {
-    if (pump_ != nullptr) thread_->Pause(*pump_);
+      : endpoint_(endpoint), thread_(endpoint.thread_.get()), poller_(endpoint.poller_.get()) {
+    if (poller_ != nullptr) thread_->Pause(*poller_);
   }
   Pause(const Pause&) = delete;
   Pause& operator=(const Pause&) = delete;
   ~Pause() {
-    if (pump_ == nullptr) return;
-    pump_->set_state(PumpState(endpoint_.Describe().state));
-    thread_->Resume(*pump_);
+    if (poller_ == nullptr) return;
+    poller_->set_state(PollerState(endpoint_.Describe().state));
+    thread_->Resume(*poller_);
   }
 
  private:
   Endpoint& endpoint_;
   RingThread* const thread_;
-  Pump* const pump_;
+  RingPoller* const poller_;
 };
 
 Endpoint::Endpoint(std::shared_ptr<Tenant> tenant, std::shared_ptr<Domain> domain,
@@ -131,8 +133,8 @@ absl::StatusOr<std::vector<UniqueFd>> Endpoint::Attach(EndpointUser user) {
     ASSIGN_OR_RETURN(EndpointRings rings,
                      EndpointRings::Create(tenant_->quota(), settings_.send_entries,
                                            settings_.receive_entries, fds));
-    auto pump = std::make_unique<Pump>(
-        Pump::Wiring{
+    auto poller = std::make_unique<RingPoller>(
+        RingPoller::Context{
             .endpoint = id_,
             .domain = *domain_,
             .queue_pair = *queue_pair_,
@@ -144,10 +146,10 @@ absl::StatusOr<std::vector<UniqueFd>> Endpoint::Attach(EndpointUser user) {
             .receive_depth = settings_.receive_entries,
             .on_failure = [this](proto::Fault fault,
                                  const std::string& detail) { Fail(StatusOf(fault, detail)); }},
-        std::move(rings), std::move(user.queue), PumpState(info.state));
-    RETURN_IF_ERROR(user.thread->Add(*pump, user.client));
+        std::move(rings), std::move(user.queue), PollerState(info.state));
+    RETURN_IF_ERROR(user.thread->Add(*poller, user.client));
     thread_ = std::move(user.thread);
-    pump_ = std::move(pump);
+    poller_ = std::move(poller);
   }
   const absl::MutexLock lock(&mu_);
   info_.client = user.client;
@@ -166,14 +168,14 @@ void Endpoint::DetachLocked() {
     info_.client = 0;
     on_failure_ = nullptr;
   }
-  if (pump_ == nullptr) return;
-  thread_->Remove(*pump_);
-  while (pump_->on_nic() && pump_->Reap() > 0) continue;
-  if (pump_->on_nic()) {
+  if (poller_ == nullptr) return;
+  thread_->Remove(*poller_);
+  while (poller_->on_nic() && poller_->PollCompletions() > 0) continue;
+  if (poller_->on_nic()) {
     MarkFailed(Error(Reason::kFlushed, "its client left with operations in flight"));
     Flush().IgnoreError();
   }
-  pump_ = nullptr;
+  poller_ = nullptr;
   thread_ = nullptr;
 }
 
@@ -227,7 +229,7 @@ void Endpoint::EndRevokedOperations(absl::Time deadline) {
 
 void Endpoint::EndRevokedLocked() {
   const Pause pause(*this);
-  if (pump_ == nullptr || !pump_->UsesRevokedLease()) return;
+  if (poller_ == nullptr || !poller_->UsesRevokedLease()) return;
   MarkFailed(StatusOf(proto::Fault::kRevokedLease));
   Flush().IgnoreError();
 }
@@ -274,17 +276,17 @@ absl::Status Endpoint::CheckOpen() const {
 }
 
 absl::Status Endpoint::Flush() {
-  const auto reap = [pump = pump_.get()] {
-    while (pump != nullptr && pump->Reap() > 0) continue;
+  const auto drain = [poller = poller_.get()] {
+    while (poller != nullptr && poller->PollCompletions() > 0) continue;
   };
-  if (pump_ != nullptr) pump_->set_state(Pump::State::kFailed);
+  if (poller_ != nullptr) poller_->set_state(RingPoller::State::kFailed);
   // Only a reset says at once that the NIC has let go, but it may discard results: take them first.
   queue_pair_->ToError().IgnoreError();
-  reap();
+  drain();
   absl::Status status = queue_pair_->Reset();
   if (!status.ok()) Log(Severity::kWarning, "endpoint %d: %s", id_, status.message());
-  reap();
-  if (pump_ != nullptr) pump_->Abandon();
+  drain();
+  if (poller_ != nullptr) poller_->FlushAll();
   return status;
 }
 

@@ -20,7 +20,7 @@
 
 namespace rdmareg {
 
-class Pump;
+class RingPoller;
 
 using EndpointId = uint64_t;
 
@@ -101,7 +101,7 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   absl::Status CheckOpen() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(control_);
   void DetachLocked() ABSL_EXCLUSIVE_LOCKS_REQUIRED(control_);
   void EndRevokedLocked() ABSL_EXCLUSIVE_LOCKS_REQUIRED(control_);
-  // These need the pump paused.
+  // These need the poller paused.
   absl::Status Flush() ABSL_EXCLUSIVE_LOCKS_REQUIRED(control_);
   absl::Status Clear() ABSL_EXCLUSIVE_LOCKS_REQUIRED(control_);
   absl::Status Reroute(bool may_change) ABSL_EXCLUSIVE_LOCKS_REQUIRED(control_);
@@ -119,7 +119,7 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   std::shared_ptr<CompletionQueue> completions_ ABSL_GUARDED_BY(control_);
   std::unique_ptr<QueuePair> queue_pair_ ABSL_GUARDED_BY(control_);
   std::shared_ptr<RingThread> thread_ ABSL_GUARDED_BY(control_);
-  std::unique_ptr<Pump> pump_ ABSL_GUARDED_BY(control_);
+  std::unique_ptr<RingPoller> poller_ ABSL_GUARDED_BY(control_);
 
   mutable absl::Mutex mu_ ABSL_ACQUIRED_AFTER(control_);
   EndpointInfo info_ ABSL_GUARDED_BY(mu_);

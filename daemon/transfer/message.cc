@@ -20,7 +20,7 @@ bool WellFormed(const Request& entry, const MessageRules& rules) {
          (entry.flags & ~allowed) == 0;
 }
 
-Fault Judge(const Message& message, const MessageRules& rules) {
+Fault Validate(const Message& message, const MessageRules& rules) {
   const Request& head = message.head();
   if (message.has(Request::kCancelled)) return Fault::kCancelled;
   if (!rules.reliable && proto::NeedsRc(head.opcode)) return Fault::kNotOnUc;
@@ -42,7 +42,7 @@ Fault ReadMessage(RequestRing& ring, uint64_t waiting, const MessageRules& rules
     const Request& entry = message.entries[message.count++] = ring.Take();
     if (!WellFormed(entry, rules)) break;
     message.bytes += entry.length;
-    if ((entry.flags & Request::kGather) == 0) return Judge(message, rules);
+    if ((entry.flags & Request::kGather) == 0) return Validate(message, rules);
   }
   return Fault::kGarbled;
 }

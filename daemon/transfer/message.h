@@ -1,4 +1,5 @@
-// Reads one message out of a request ring. Each entry is copied once, and only the copy is judged.
+// Reads one message out of a request ring. Each entry is copied once, and only the copy is
+// validated.
 #ifndef RDMAREG_DAEMON_TRANSFER_MESSAGE_H_
 #define RDMAREG_DAEMON_TRANSFER_MESSAGE_H_
 

@@ -16,10 +16,10 @@
 namespace rdmareg {
 namespace {
 
-// A task sleeps after this many turns without work, or sooner if the whole thread has none.
-constexpr uint32_t kPatience = Spinner::kSteps;
+// A task sleeps after this many polls without work, or sooner if the whole thread has none.
+constexpr uint32_t kIdlePollsBeforeSleep = Spinner::kSteps;
 // While some tasks are busy, the others' descriptors are looked at after this much work.
-constexpr uint32_t kWorkBetweenLooks = 512;
+constexpr uint32_t kWorkBetweenEpolls = 512;
 
 absl::Status CannotServe(int error) {
   return SystemError(Reason::kExhausted, error, "cannot serve the endpoint's rings");
@@ -27,7 +27,7 @@ absl::Status CannotServe(int error) {
 
 }  // namespace
 
-struct RingThread::Mail {
+struct RingThread::Command {
   absl::FunctionRef<void()> action;
   absl::Notification done;
 };
@@ -47,8 +47,10 @@ absl::StatusOr<std::shared_ptr<RingThread>> RingThread::Start() {
   }
 }
 
-RingThread::RingThread(UniqueFd epoll, UniqueFd mail_signal)
-    : epoll_(std::move(epoll)), mail_signal_(std::move(mail_signal)), thread_([this] { Run(); }) {}
+RingThread::RingThread(UniqueFd epoll, UniqueFd command_signal)
+    : epoll_(std::move(epoll)),
+      command_signal_(std::move(command_signal)),
+      thread_([this] { Run(); }) {}
 
 RingThread::~RingThread() {
   Call([this] { stopping_ = true; });
@@ -75,14 +77,14 @@ absl::Status RingThread::Add(Task& task, uint64_t client) {
 
 void RingThread::Remove(Task& task) {
   Call([&] {
-    Withdraw(entries_.at(&task));
+    Unschedule(entries_.at(&task));
     Unwatch(task);
     entries_.erase(&task);
   });
 }
 
 void RingThread::Pause(Task& task) {
-  Call([&] { Withdraw(entries_.at(&task)); });
+  Call([&] { Unschedule(entries_.at(&task)); });
 }
 
 void RingThread::Resume(Task& task) {
@@ -90,64 +92,64 @@ void RingThread::Resume(Task& task) {
 }
 
 void RingThread::Call(absl::FunctionRef<void()> action) {
-  Mail mail{action};
+  Command command{action};
   {
     const absl::MutexLock lock(&mu_);
-    mail_.push_back(&mail);
-    has_mail_ = true;
+    commands_.push_back(&command);
+    has_commands_ = true;
   }
-  eventfd_write(mail_signal_.get(), 1);
-  mail.done.WaitForNotification();
+  eventfd_write(command_signal_.get(), 1);
+  command.done.WaitForNotification();
 }
 
-void RingThread::ReadMail() {
-  std::vector<Mail*> all;
+void RingThread::RunCommands() {
+  std::vector<Command*> all;
   {
     const absl::MutexLock lock(&mu_);
-    all.swap(mail_);
-    has_mail_ = false;
+    all.swap(commands_);
+    has_commands_ = false;
   }
-  for (Mail* mail : all) {
-    mail->action();
-    mail->done.Notify();
+  for (Command* command : all) {
+    command->action();
+    command->done.Notify();
   }
 }
 
 void RingThread::Run() {
   pthread_setname_np(pthread_self(), "rdmareg-ring");
   Spinner spinner;
-  uint32_t work_since_look = 0;
+  uint32_t work_since_epoll = 0;
   while (!stopping_) {
-    const uint32_t work = Round(spinner.exhausted() ? 0 : kPatience);
+    const uint32_t work = Round(spinner.exhausted() ? 0 : kIdlePollsBeforeSleep);
     if (work > 0 || busy_.empty()) {
       spinner = {};
     } else if (!spinner.exhausted()) {
       spinner.Step();
     }
-    work_since_look += work + (spinner.yielding() ? kWorkBetweenLooks / 4 : 1);
-    if (busy_.empty() || (asleep_ > 0 && work_since_look >= kWorkBetweenLooks)) {
-      WakeSignalled(busy_.empty() && !has_mail_ ? -1 : 0);
-      work_since_look = 0;
+    work_since_epoll += work + (spinner.yielding() ? kWorkBetweenEpolls / 4 : 1);
+    if (busy_.empty() || (asleep_ > 0 && work_since_epoll >= kWorkBetweenEpolls)) {
+      WakeSignalled(busy_.empty() && !has_commands_ ? -1 : 0);
+      work_since_epoll = 0;
     }
-    if (has_mail_.load(std::memory_order_relaxed)) ReadMail();
+    if (has_commands_.load(std::memory_order_relaxed)) RunCommands();
   }
 }
 
-uint32_t RingThread::Round(uint32_t patience) {
+uint32_t RingThread::Round(uint32_t idle_limit) {
   uint32_t total = 0;
   for (auto client = busy_.begin(); client != busy_.end();) {
     std::list<Entry*>& awake = client->awake;
     Entry& entry = *awake.front();
-    uint32_t work = entry.task->Turn();
+    uint32_t work = entry.task->Poll();
     bool sleeps = false;
-    if (work == 0 && ++entry.idle_turns >= patience) {
+    if (work == 0 && ++entry.idle_polls >= idle_limit) {
       // Work that came just before Sleep() signals nothing, so look once more.
       entry.task->Sleep();
-      work = entry.task->Turn();
+      work = entry.task->Poll();
       sleeps = work == 0;
       if (!sleeps) entry.task->Wake();
     }
-    if (work > 0) entry.idle_turns = 0;
+    if (work > 0) entry.idle_polls = 0;
     total += work;
 
     if (sleeps) {
@@ -179,11 +181,11 @@ void RingThread::Wake(Entry& entry) {
   if (client == busy_.end()) client = busy_.insert(busy_.end(), {.id = entry.client});
   client->awake.push_back(&entry);
   entry.state = State::kAwake;
-  entry.idle_turns = 0;
+  entry.idle_polls = 0;
   entry.task->Wake();
 }
 
-void RingThread::Withdraw(Entry& entry) {
+void RingThread::Unschedule(Entry& entry) {
   if (entry.state == State::kAsleep) --asleep_;
   if (entry.state == State::kAwake) {
     const auto client = std::ranges::find(busy_, entry.client, &BusyClient::id);

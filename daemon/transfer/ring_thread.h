@@ -28,7 +28,7 @@ class RingThread {
     virtual ~Task() = default;
 
     // Does a bounded amount of work. Returns a rough measure of it, which is 0 if there was none.
-    virtual uint32_t Turn() = 0;
+    virtual uint32_t Poll() = 0;
     // From Sleep() to Wake(), new work makes one of these readable anew.
     virtual std::array<int, 2> descriptors() const = 0;
     virtual void Sleep() = 0;
@@ -36,7 +36,7 @@ class RingThread {
   };
 
   static absl::StatusOr<std::shared_ptr<RingThread>> Start();
-  RingThread(UniqueFd epoll, UniqueFd mail_signal);
+  RingThread(UniqueFd epoll, UniqueFd command_signal);
   // It has no tasks left.
   ~RingThread();
 
@@ -53,30 +53,30 @@ class RingThread {
     Task* task;
     uint64_t client;
     State state = State::kPaused;
-    uint32_t idle_turns = 0;
+    uint32_t idle_polls = 0;
   };
   struct BusyClient {
     uint64_t id;
     std::list<Entry*> awake;  // The front one has the next turn.
   };
-  struct Mail;
+  struct Command;
 
   // Runs `action` on the thread, and waits for it.
   void Call(absl::FunctionRef<void()> action) ABSL_LOCKS_EXCLUDED(mu_);
-  void ReadMail() ABSL_LOCKS_EXCLUDED(mu_);
+  void RunCommands() ABSL_LOCKS_EXCLUDED(mu_);
 
   void Run();
-  uint32_t Round(uint32_t patience);
+  uint32_t Round(uint32_t idle_limit);
   void WakeSignalled(int timeout_ms);
   void Wake(Entry& entry);
-  void Withdraw(Entry& entry);
+  void Unschedule(Entry& entry);
   void Unwatch(const Task& task);
 
   const UniqueFd epoll_;
-  const UniqueFd mail_signal_;
-  std::atomic<bool> has_mail_ = false;
+  const UniqueFd command_signal_;
+  std::atomic<bool> has_commands_ = false;
   absl::Mutex mu_;
-  std::vector<Mail*> mail_ ABSL_GUARDED_BY(mu_);
+  std::vector<Command*> commands_ ABSL_GUARDED_BY(mu_);
 
   // The thread's own.
   std::unordered_map<Task*, Entry> entries_;

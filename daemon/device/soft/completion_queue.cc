@@ -36,7 +36,7 @@ void SoftCompletionQueue::Push(const Entry& entry) {
     if (armed_ < (urgent ? Armed::kSolicited : Armed::kAny)) return;
     armed_ = Armed::kNo;
   }
-  doorbell_.Ring();
+  event_.Signal();
 }
 
 void SoftCompletionQueue::Purge(uint32_t queue_pair) {

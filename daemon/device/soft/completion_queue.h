@@ -8,7 +8,7 @@
 
 #include "absl/base/thread_annotations.h"
 #include "absl/synchronization/mutex.h"
-#include "daemon/device/doorbell.h"
+#include "daemon/device/event_fd.h"
 #include "daemon/device/queue.h"
 
 namespace rdmareg {
@@ -23,13 +23,13 @@ class SoftCompletionQueue final : public CompletionQueue {
     uint64_t sequence = 0;
   };
 
-  SoftCompletionQueue(uint32_t capacity, Doorbell doorbell)
-      : capacity_(capacity), doorbell_(std::move(doorbell)) {}
+  SoftCompletionQueue(uint32_t capacity, EventFd event)
+      : capacity_(capacity), event_(std::move(event)) {}
 
   absl::StatusOr<size_t> Poll(std::span<WorkCompletion> out) override;
   absl::Status Arm(bool solicited_only) override;
-  int fd() const override { return doorbell_.fd(); }
-  void Acknowledge() override { doorbell_.Clear(); }
+  int fd() const override { return event_.fd(); }
+  void Acknowledge() override { event_.Clear(); }
 
   void Push(const Entry& entry);
   // Drops a queue pair's entries, as mlx5 does when one is reset or destroyed.
@@ -39,7 +39,7 @@ class SoftCompletionQueue final : public CompletionQueue {
   enum class Armed : uint8_t { kNo, kSolicited, kAny };
 
   const uint32_t capacity_;
-  const Doorbell doorbell_;
+  const EventFd event_;
   absl::Mutex mu_;
   std::deque<Entry> entries_ ABSL_GUARDED_BY(mu_);
   Armed armed_ ABSL_GUARDED_BY(mu_) = Armed::kNo;

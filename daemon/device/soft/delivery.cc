@@ -62,7 +62,7 @@ SoftQueuePair* SoftQueuePair::Peer() const {
   return static_cast<SoftQueuePair*>(device_.fabric().Find(connection_.remote_queue_pair));
 }
 
-bool SoftQueuePair::Hears(const SoftQueuePair& requester) const {
+bool SoftQueuePair::ReceivesFrom(const SoftQueuePair& requester) const {
   const Connection& theirs = requester.connection_;
   if (state_ != State::kConnected || options_.transport != requester.options_.transport ||
       !requester.device_.Reaches(device_, theirs.remote_gid)) {
@@ -86,8 +86,8 @@ WorkStatus SoftQueuePair::Deliver(const Send& send) {
   if (status != WorkStatus::kOk) return status;
 
   SoftQueuePair* const peer = Peer();
-  status = peer != nullptr && peer->Hears(*this) ? peer->Respond(request, ours, length)
-                                                 : WorkStatus::kRetryExceeded;
+  status = peer != nullptr && peer->ReceivesFrom(*this) ? peer->Respond(request, ours, length)
+                                                        : WorkStatus::kRetryExceeded;
   if (options_.transport == Transport::kUc) {
     if (status == WorkStatus::kUnmappable) return status;
     if (peer != nullptr && peer != this && peer->state_ == State::kError) peer->Flush();

@@ -48,20 +48,20 @@ void Fabric::AdvanceAll() {
 }
 
 void Fabric::AdvanceAt(absl::Time time, Node* node) {
-  if (!timer_.joinable()) timer_ = std::thread([this] { KeepTime(); });
-  const auto alarm = alarms_.emplace(time, node).first;
-  if (alarm == alarms_.begin()) changed_.Signal();
+  if (!timer_.joinable()) timer_ = std::thread([this] { RunTimers(); });
+  const auto added = timers_.emplace(time, node).first;
+  if (added == timers_.begin()) changed_.Signal();
 }
 
-void Fabric::KeepTime() {
+void Fabric::RunTimers() {
   pthread_setname_np(pthread_self(), "soft-timer");
   const absl::MutexLock lock(&mu);
   while (!stopping_) {
-    const absl::Time next = alarms_.empty() ? absl::InfiniteFuture() : alarms_.begin()->first;
+    const absl::Time next = timers_.empty() ? absl::InfiniteFuture() : timers_.begin()->first;
     if (next > absl::Now()) {
       changed_.WaitWithDeadline(&mu, next);
     } else {
-      alarms_.extract(alarms_.begin()).value().second->Advance();
+      timers_.extract(timers_.begin()).value().second->Advance();
     }
   }
 }

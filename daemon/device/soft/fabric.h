@@ -15,8 +15,8 @@
 
 namespace rdmareg {
 
-// A request is carried out by the thread that posts it, or by the one that removes its obstacle.
-// The fabric's own thread starts when a request first has to wait, and only ends such waits.
+// A request is carried out by the thread that posts it, or by the one that removes what it waits
+// for. The fabric's own thread starts when a request first has to wait, and only ends such waits.
 class Fabric {
  public:
   // One lock for every queue pair, since a request changes two. Regions do not need it.
@@ -43,17 +43,17 @@ class Fabric {
   void AdvanceAll() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu);
   void AdvanceAt(absl::Time time, Node* node) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu);
   void Cancel(absl::Time time, Node* node) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu) {
-    alarms_.erase({time, node});
+    timers_.erase({time, node});
   }
 
  private:
   Fabric();
 
-  void KeepTime() ABSL_LOCKS_EXCLUDED(mu);
+  void RunTimers() ABSL_LOCKS_EXCLUDED(mu);
 
   absl::flat_hash_map<uint32_t, Node*> nodes_ ABSL_GUARDED_BY(mu);
   uint32_t last_number_ ABSL_GUARDED_BY(mu);
-  std::set<std::pair<absl::Time, Node*>> alarms_ ABSL_GUARDED_BY(mu);
+  std::set<std::pair<absl::Time, Node*>> timers_ ABSL_GUARDED_BY(mu);
   bool stopping_ ABSL_GUARDED_BY(mu) = false;
   absl::CondVar changed_;
   std::thread timer_;

@@ -28,7 +28,7 @@ std::pair<std::string, FaultRule> ReadRule(const std::string& path) {
       return absl::ConsumePrefix(&word, prefix) && absl::SimpleAtoi(word, &field);
     };
     if (!sets("skip=", rule.skip) && !sets("times=", rule.times) && !sets("errno=", rule.error)) {
-      rule = {};  // A misspelt rule strikes every call, so that it is noticed.
+      rule = {};  // A misspelt rule affects every call, so that it is noticed.
       break;
     }
   }
@@ -37,12 +37,12 @@ std::pair<std::string, FaultRule> ReadRule(const std::string& path) {
 
 }  // namespace
 
-void Faults::Switch::Set(FaultRule next) {
+void Faults::Injection::Set(FaultRule next) {
   rule = next;
   ++generation;
 }
 
-bool Faults::Switch::Strikes() {
+bool Faults::Injection::Applies() {
   if (rule.times == 0) return false;
   if (rule.skip > 0) {
     --rule.skip;
@@ -83,7 +83,7 @@ void Faults::Reload(DriverCall call) {
   const absl::MutexLock one_at_a_time(&reloading_);
   const auto fail = ReadRule(absl::StrCat(directory_, "/fail_", NameOf(call)));
   const auto hang = ReadRule(absl::StrCat(directory_, "/hang_", NameOf(call)));
-  const auto apply = [](const auto& read, Switch& to) {
+  const auto apply = [](const auto& read, Injection& to) {
     if (std::exchange(to.file, read.first) != read.first) to.Set(read.second);
   };
   const absl::MutexLock lock(&mu_);
@@ -96,7 +96,7 @@ absl::Status Faults::Enter(DriverCall call) {
   const absl::MutexLock lock(&mu_);
   State& state = StateOf(call);
   ++state.count;
-  if (state.hang.Strikes()) {
+  if (state.hang.Applies()) {
     ++hung_;
     const uint64_t generation = state.hang.generation;
     const auto released = [&] { return state.hang.generation != generation; };
@@ -107,7 +107,7 @@ absl::Status Faults::Enter(DriverCall call) {
     }
     --hung_;
   }
-  if (!state.fail.Strikes()) return absl::OkStatus();
+  if (!state.fail.Applies()) return absl::OkStatus();
   return SystemError(Reason::kDevice, state.fail.rule.error,
                      absl::StrCat("injected failure to ", NameOf(call)));
 }

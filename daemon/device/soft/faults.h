@@ -17,7 +17,7 @@ namespace rdmareg {
 // kCreate is that of a domain, a completion queue or a queue pair.
 enum class DriverCall : uint8_t { kRegister, kDeregister, kCreate, kConnect };
 
-// Lets `skip` calls pass, and then strikes `times` calls. {.skip = 2, .times = 1} is the third.
+// Lets `skip` calls pass, and then affects `times` calls. {.skip = 2, .times = 1} is the third.
 struct FaultRule {
   uint64_t skip = 0;
   uint64_t times = UINT64_MAX;
@@ -44,17 +44,17 @@ class Faults {
   absl::Status Enter(DriverCall call);
 
  private:
-  struct Switch {
+  struct Injection {
     void Set(FaultRule next);
-    bool Strikes();
+    bool Applies();
 
     FaultRule rule{.times = 0};
     uint64_t generation = 0;
     std::string file;  // Identifies the version of the file that `rule` came from.
   };
   struct State {
-    Switch fail;
-    Switch hang;
+    Injection fail;
+    Injection hang;
     uint64_t count = 0;
   };
 

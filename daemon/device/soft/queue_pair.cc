@@ -103,8 +103,8 @@ void SoftQueuePair::Advance() {
   if (device_.broken() && state_ == State::kConnected) state_ = State::kError;
   while (state_ == State::kConnected && !sends_.waiting.empty()) {
     const WorkStatus status = Deliver(sends_.waiting.front());
-    if (KeepWaiting(status)) return;
-    StopWaiting();
+    if (Retry(status)) return;
+    StopRetrying();
     CompleteSend(status);
     if (status == WorkStatus::kOk) continue;
     state_ = State::kError;
@@ -121,13 +121,13 @@ void SoftQueuePair::AdvancePeer() {
 }
 
 // Stands in for retransmission: a request waits for as long as all of its tries would have taken.
-bool SoftQueuePair::KeepWaiting(WorkStatus obstacle) {
-  const bool silent = obstacle == WorkStatus::kRetryExceeded;
-  if (!silent && obstacle != WorkStatus::kRnrRetryExceeded) return false;
+bool SoftQueuePair::Retry(WorkStatus retry_cause) {
+  const bool silent = retry_cause == WorkStatus::kRetryExceeded;
+  if (!silent && retry_cause != WorkStatus::kRnrRetryExceeded) return false;
   const absl::Time now = absl::Now();
-  if (obstacle != obstacle_) {
-    StopWaiting();
-    obstacle_ = obstacle;
+  if (retry_cause != retry_cause_) {
+    StopRetrying();
+    retry_cause_ = retry_cause;
     const Connection& c = connection_;
     if (silent ? c.timeout == 0 : c.rnr_retries == 7) {
       deadline_ = absl::InfiniteFuture();
@@ -142,8 +142,8 @@ bool SoftQueuePair::KeepWaiting(WorkStatus obstacle) {
   return true;
 }
 
-void SoftQueuePair::StopWaiting() {
-  if (std::exchange(obstacle_, WorkStatus::kOk) != WorkStatus::kOk) {
+void SoftQueuePair::StopRetrying() {
+  if (std::exchange(retry_cause_, WorkStatus::kOk) != WorkStatus::kOk) {
     device_.fabric().Cancel(deadline_, this);
   }
 }
@@ -169,17 +169,17 @@ void SoftQueuePair::CompleteReceive(WorkCompletion completion, bool solicited) {
 
 void SoftQueuePair::Flush() {
   state_ = State::kError;
-  StopWaiting();
+  StopRetrying();
   while (!sends_.waiting.empty()) CompleteSend(WorkStatus::kFlushed);
   while (!receives_.waiting.empty()) CompleteReceive({.status = WorkStatus::kFlushed});
   // A peer that waits for a receive must learn that it now waits for an answer.
   SoftQueuePair* const peer = Peer();
-  if (peer != nullptr && peer->obstacle_ == WorkStatus::kRnrRetryExceeded) peer->Advance();
+  if (peer != nullptr && peer->retry_cause_ == WorkStatus::kRnrRetryExceeded) peer->Advance();
 }
 
 void SoftQueuePair::Clear() {
   state_ = State::kNew;
-  StopWaiting();
+  StopRetrying();
   sends_.waiting.clear();
   receives_.waiting.clear();
   AdvancePeer();

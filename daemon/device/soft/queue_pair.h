@@ -59,17 +59,17 @@ class SoftQueuePair final : public QueuePair, private Fabric::Node {
 
   void Advance() ON_FABRIC override;
   void AdvancePeer() ON_FABRIC;
-  bool KeepWaiting(WorkStatus obstacle) ON_FABRIC;
-  void StopWaiting() ON_FABRIC;
+  bool Retry(WorkStatus retry_cause) ON_FABRIC;
+  void StopRetrying() ON_FABRIC;
   void CompleteSend(WorkStatus status) ON_FABRIC;
   void CompleteReceive(WorkCompletion completion, bool solicited = false) ON_FABRIC;
   void Flush() ON_FABRIC;
   void Clear() ON_FABRIC;
 
-  // As requester. kRetryExceeded and kRnrRetryExceeded mean that this one try met that obstacle.
+  // As requester. kRetryExceeded and kRnrRetryExceeded mean that this one try failed that way.
   WorkStatus Deliver(const Send& send) ON_FABRIC;
   SoftQueuePair* Peer() const ON_FABRIC;
-  bool Hears(const SoftQueuePair& requester) const ON_FABRIC;
+  bool ReceivesFrom(const SoftQueuePair& requester) const ON_FABRIC;
   // As responder. The results are those for an RC requester.
   WorkStatus Respond(const SendRequest& request, const Bytes& theirs, uint32_t length) ON_FABRIC;
   WorkStatus TakeMessage(const SendRequest& request, const Bytes& theirs,
@@ -87,7 +87,7 @@ class SoftQueuePair final : public QueuePair, private Fabric::Node {
   WorkQueue<Send> sends_ ABSL_GUARDED_BY(Fabric::mu);
   WorkQueue<Receive> receives_ ABSL_GUARDED_BY(Fabric::mu);
   // What the oldest send is waiting out, and until when.
-  WorkStatus obstacle_ ABSL_GUARDED_BY(Fabric::mu) = WorkStatus::kOk;
+  WorkStatus retry_cause_ ABSL_GUARDED_BY(Fabric::mu) = WorkStatus::kOk;
   absl::Time deadline_ ABSL_GUARDED_BY(Fabric::mu);
 };
 

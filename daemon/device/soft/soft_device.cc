@@ -16,7 +16,7 @@ class SoftDomain final : public Domain {
   explicit SoftDomain(SoftDevice& device) : Domain(device.shared_from_this()), soft_(device) {}
 
  private:
-  absl::StatusOr<Registration> DoRegister(const Request& request) override {
+  absl::StatusOr<Registration> DoRegister(const RegisterArgs& request) override {
     RETURN_IF_ERROR(soft_.faults().Enter(DriverCall::kRegister));
     KeyTable::Region region{this, static_cast<std::byte*>(request.pointer), request.iova,
                             request.length, request.access};
@@ -48,8 +48,8 @@ class SoftDomain final : public Domain {
   absl::StatusOr<std::shared_ptr<CompletionQueue>> DoCreateCompletionQueue(
       uint32_t entries) override {
     RETURN_IF_ERROR(soft_.faults().Enter(DriverCall::kCreate));
-    ASSIGN_OR_RETURN(Doorbell doorbell, Doorbell::Create());
-    return std::make_shared<SoftCompletionQueue>(entries, std::move(doorbell));
+    ASSIGN_OR_RETURN(EventFd event, EventFd::Create());
+    return std::make_shared<SoftCompletionQueue>(entries, std::move(event));
   }
 
   absl::StatusOr<std::unique_ptr<QueuePair>> DoCreateQueuePair(
@@ -106,16 +106,16 @@ Port PortOf(const std::string& name, const SoftOptions& options) {
 
 absl::StatusOr<std::shared_ptr<SoftDevice>> SoftDevice::Create(const std::string& name,
                                                                const SoftOptions& options) {
-  ASSIGN_OR_RETURN(Doorbell doorbell, Doorbell::Create());
+  ASSIGN_OR_RETURN(EventFd event, EventFd::Create());
   return std::shared_ptr<SoftDevice>(
-      new SoftDevice(name, options, PortOf(name, options), std::move(doorbell)));
+      new SoftDevice(name, options, PortOf(name, options), std::move(event)));
 }
 
 SoftDevice::SoftDevice(const std::string& name, const SoftOptions& options, Port port,
-                       Doorbell doorbell)
+                       EventFd event)
     : Device(name, CapsOf(name, options), {port}),
       port_(std::move(port)),
-      doorbell_(std::move(doorbell)),
+      event_(std::move(event)),
       faults_(options.faults),
       keys_(options.max_regions) {}
 
@@ -156,11 +156,11 @@ void SoftDevice::Report(DeviceEvent event) {
     const absl::MutexLock lock(&events_mu_);
     events_.push_back(std::move(event));
   }
-  doorbell_.Ring();
+  event_.Signal();
 }
 
 std::vector<DeviceEvent> SoftDevice::TakeEvents() {
-  doorbell_.Clear();
+  event_.Clear();
   const absl::MutexLock lock(&events_mu_);
   for (DeviceEvent& event : events_) {
     event.device = shared_from_this();

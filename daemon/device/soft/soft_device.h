@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "daemon/device/device.h"
-#include "daemon/device/doorbell.h"
+#include "daemon/device/event_fd.h"
 #include "daemon/device/soft/dma_bufs.h"
 #include "daemon/device/soft/fabric.h"
 #include "daemon/device/soft/faults.h"
@@ -32,7 +32,7 @@ class SoftDevice final : public Device {
 
   KeyTable& keys() { return keys_; }
 
-  int event_fd() const override { return doorbell_.fd(); }
+  int event_fd() const override { return event_.fd(); }
   std::vector<DeviceEvent> TakeEvents() override;
 
   // For the device's own domains and queue pairs.
@@ -43,13 +43,13 @@ class SoftDevice final : public Device {
   void ReportQueuePairError(uint64_t tag, std::string what);
 
  private:
-  SoftDevice(const std::string& name, const SoftOptions& options, Port port, Doorbell doorbell);
+  SoftDevice(const std::string& name, const SoftOptions& options, Port port, EventFd event);
 
   absl::StatusOr<std::shared_ptr<Domain>> DoCreateDomain(bool exported) override;
   void Report(DeviceEvent event);
 
   const Port port_;  // As it is while the link is up.
-  const Doorbell doorbell_;
+  const EventFd event_;
   const std::shared_ptr<Fabric> fabric_ = Fabric::Get();
   Faults faults_;
   DmaBufs dma_bufs_;

@@ -11,7 +11,7 @@
 namespace rdmareg {
 namespace {
 
-const char* QueuePairTrouble(ibv_event_type type) {
+const char* QueuePairErrorText(ibv_event_type type) {
   switch (type) {
     case IBV_EVENT_QP_ACCESS_ERR:
       return " refused a peer's key, range or access, which ends the connection";
@@ -69,14 +69,14 @@ std::vector<DeviceEvent> VerbsDevice::TakeEvents() {
     // Destroying a queue pair waits for this, which is what makes it safe to look at above.
     ibv_ack_async_event(&event);
   }
-  if (ports_in_doubt_) {
+  if (ports_stale_) {
     const auto call = Watch();
     // We can hear of a new MTU before rxe does. It then gives the old one, but not until the
     // interface has finished changing, so a second answer is right.
     QueryPorts(context_.get()).IgnoreError();
-    // A failure leaves them in doubt. If the device is going away, an event will say so.
+    // A failure leaves them stale. If the device is going away, an event will say so.
     if (auto now = QueryPorts(context_.get()); now.ok()) {
-      ports_in_doubt_ = false;
+      ports_stale_ = false;
       Update(*std::move(now), events);
     }
   }
@@ -84,11 +84,11 @@ std::vector<DeviceEvent> VerbsDevice::TakeEvents() {
 }
 
 void VerbsDevice::Interpret(const ibv_async_event& event, std::vector<DeviceEvent>& events) {
-  if (const char* trouble = QueuePairTrouble(event.event_type)) {
+  if (const char* text = QueuePairErrorText(event.event_type)) {
     events.push_back({.kind = DeviceEvent::Kind::kQueuePairError,
                       .device = shared_from_this(),
                       .queue_pair_tag = reinterpret_cast<uintptr_t>(event.element.qp->qp_context),
-                      .what = name() + trouble});
+                      .what = name() + text});
     return;
   }
   switch (event.event_type) {
@@ -100,7 +100,7 @@ void VerbsDevice::Interpret(const ibv_async_event& event, std::vector<DeviceEven
       std::vector<Port> then = ports();
       for (Port& port : then) port.active &= port.number != event.element.port_num;
       Update(std::move(then), events);
-      DoubtPorts();
+      MarkPortsStale();
       break;
     }
     case IBV_EVENT_PORT_ACTIVE:
@@ -109,7 +109,7 @@ void VerbsDevice::Interpret(const ibv_async_event& event, std::vector<DeviceEven
     case IBV_EVENT_PKEY_CHANGE:
     case IBV_EVENT_SM_CHANGE:
     case IBV_EVENT_CLIENT_REREGISTER:
-      DoubtPorts();
+      MarkPortsStale();
       break;
     default:
       break;

@@ -22,7 +22,7 @@ class VerbsDevice final : public Device {
   std::vector<DeviceEvent> TakeEvents() override;
 
   // Has the next TakeEvents() query the ports. Both are for the thread of the DeviceSet.
-  void DoubtPorts() { ports_in_doubt_ = true; }
+  void MarkPortsStale() { ports_stale_ = true; }
 
  private:
   VerbsDevice(Verbs<ibv_context> context, DeviceCaps caps, std::vector<Port> ports);
@@ -33,7 +33,7 @@ class VerbsDevice final : public Device {
   void Fail(std::vector<DeviceEvent>& events);
 
   const Verbs<ibv_context> context_;
-  bool ports_in_doubt_ = false;
+  bool ports_stale_ = false;
 };
 
 }  // namespace rdmareg

@@ -54,7 +54,7 @@ std::optional<DomainExport> VerbsDomain::exported() const {
   return DomainExport{own_context_->cmd_fd, pd_->handle};
 }
 
-absl::StatusOr<Domain::Registration> VerbsDomain::DoRegister(const Request& r) {
+absl::StatusOr<Domain::Registration> VerbsDomain::DoRegister(const RegisterArgs& r) {
   unsigned flags = AccessFlags(r.access);
   if (r.relaxed) flags |= IBV_ACCESS_RELAXED_ORDERING;  // A NIC without it ignores the flag.
   const bool dmabuf = r.fd >= 0;

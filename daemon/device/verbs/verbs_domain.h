@@ -18,7 +18,7 @@ class VerbsDomain final : public Domain {
   std::optional<DomainExport> exported() const override;
 
  private:
-  absl::StatusOr<Registration> DoRegister(const Request& request) override;
+  absl::StatusOr<Registration> DoRegister(const RegisterArgs& request) override;
   absl::Status DoDeregister(const Registration& registration) override;
   absl::StatusOr<std::shared_ptr<CompletionQueue>> DoCreateCompletionQueue(
       uint32_t entries) override;

@@ -89,7 +89,7 @@ bool VerbsSource::Changed() {
   for (const std::string& name : watch_.ChangedInterfaces()) {
     const auto uses_it = [&](const Port& port) { return name.empty() || port.interface == name; };
     for (const auto& device : open_) {
-      if (absl::c_any_of(device->ports(), uses_it)) device->DoubtPorts();
+      if (absl::c_any_of(device->ports(), uses_it)) device->MarkPortsStale();
     }
   }
   changed_ = watch_.DevicesChanged();

@@ -17,10 +17,10 @@ namespace {
 Gid Ip(const char* text) { return Gid::Parse(text).value(); }
 
 // A NIC that is only its ports.
-class PaperDevice final : public Device {
+class FakeDevice final : public Device {
  public:
-  explicit PaperDevice(std::vector<Port> ports)
-      : Device("paper0",
+  explicit FakeDevice(std::vector<Port> ports)
+      : Device("fake0",
                {.max_queue_depth = 128,
                 .max_sges = 30,
                 .max_read_sges = 4,
@@ -43,7 +43,7 @@ std::vector<Port> RocePorts(std::vector<GidEntry> gids) {
 }
 
 TEST(Settings, ReachTheConnectionWithinTheDevicesLimits) {
-  const DeviceList devices = {std::make_shared<PaperDevice>(RocePorts({{5, Ip("10.0.0.1")}}))};
+  const DeviceList devices = {std::make_shared<FakeDevice>(RocePorts({{5, Ip("10.0.0.1")}}))};
   TenantPolicy policy;
   policy.traffic_class.preset = 96;
   policy.service_level.allowed = {3, 4};
@@ -73,7 +73,7 @@ TEST(Settings, ReachTheConnectionWithinTheDevicesLimits) {
 }
 
 TEST(Settings, InfiniBandGoesByLidAndPartition) {
-  const DeviceList devices = {std::make_shared<PaperDevice>(
+  const DeviceList devices = {std::make_shared<FakeDevice>(
       std::vector<Port>{{.active = true,
                          .link_layer = LinkLayer::kInfiniBand,
                          .mtu = 2048,
@@ -88,7 +88,7 @@ TEST(Settings, InfiniBandGoesByLidAndPartition) {
 }
 
 TEST(Settings, AGidIsFollowedToItsNewIndexAndReplacedOnlyOnRequest) {
-  const auto device = std::make_shared<PaperDevice>(RocePorts({{3, Ip("10.0.0.1")}}));
+  const auto device = std::make_shared<FakeDevice>(RocePorts({{3, Ip("10.0.0.1")}}));
   const EndpointSettings settings = ChooseSettings({}, {}, {device}).value();
 
   device->UpdatePorts(RocePorts({{3, Ip("10.0.0.9")}, {6, Ip("10.0.0.1")}}));
@@ -104,7 +104,7 @@ TEST(Settings, AVlanWithTheSameGidIsNotTakenForOurs) {
     return GidEntry{.index = index, .gid = Ip("fe80::1"), .interface = interface};
   };
   const auto device =
-      std::make_shared<PaperDevice>(RocePorts({on(1, "eth0"), on(3, "eth0.5"), on(5, "eth0.6")}));
+      std::make_shared<FakeDevice>(RocePorts({on(1, "eth0"), on(3, "eth0.5"), on(5, "eth0.6")}));
   const EndpointSettings settings = ChooseSettings({.gid_index = 3}, {}, {device}).value();
   EXPECT_EQ(CurrentRoute(settings, /*may_change=*/false)->gid.index, 3);
 
@@ -122,7 +122,7 @@ std::vector<Port> InfiniBandPort(uint16_t lid, std::vector<uint16_t> pkeys) {
 }
 
 TEST(Settings, ARouteEndsWhenItsPartitionMovesOrItsLidChanges) {
-  const auto device = std::make_shared<PaperDevice>(InfiniBandPort(7, {0xffff, 0x8005}));
+  const auto device = std::make_shared<FakeDevice>(InfiniBandPort(7, {0xffff, 0x8005}));
   const EndpointSettings settings = ChooseSettings({.pkey = 5}, {}, {device}).value();
   device->UpdatePorts(InfiniBandPort(7, {0xffff, 0x8005, 0x8006}));
   EXPECT_TRUE(CheckIntact(settings.route).ok());
@@ -137,7 +137,7 @@ TEST(Settings, ARouteEndsWhenItsPartitionMovesOrItsLidChanges) {
 }
 
 TEST(Settings, ALimitedPKeyInThePolicyGivesNoFullMembership) {
-  const DeviceList devices = {std::make_shared<PaperDevice>(InfiniBandPort(7, {0x8005, 0x0005}))};
+  const DeviceList devices = {std::make_shared<FakeDevice>(InfiniBandPort(7, {0x8005, 0x0005}))};
   TenantPolicy policy;
   EXPECT_EQ(ChooseSettings({.pkey = 5}, policy, devices)->route.pkey(), 0x8005);
   policy.pkey.allowed = {0x0005};
@@ -149,7 +149,7 @@ class CountingTask final : public RingThread::Task {
  public:
   explicit CountingTask(bool busy) : busy_(busy) {}
 
-  uint32_t Turn() override {
+  uint32_t Poll() override {
     ++turns;
     return busy_ ? 1 : 0;
   }

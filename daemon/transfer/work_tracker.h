@@ -1,5 +1,5 @@
-#ifndef RDMAREG_DAEMON_TRANSFER_LEDGER_H_
-#define RDMAREG_DAEMON_TRANSFER_LEDGER_H_
+#ifndef RDMAREG_DAEMON_TRANSFER_WORK_TRACKER_H_
+#define RDMAREG_DAEMON_TRANSFER_WORK_TRACKER_H_
 
 #include <cstdint>
 #include <deque>
@@ -14,26 +14,26 @@
 namespace rdmareg {
 
 // The messages of one direction, from when they leave the ring until they are reported. They are
-// settled in order, which frees their leases, and then delivered in order, which needs room in the
+// completed in order, which frees their leases, and then reported in order, which needs room in the
 // client's queue. So a client that does not poll cannot hold up a revocation. Not thread-safe.
-class Ledger {
+class WorkTracker {
  public:
-  // Enters a message that ends at `position` and returns its number. Without a fault it is the
+  // Adds a message that ends at `position` and returns its number. Without a fault it is the
   // NIC's, and takes over `uses`.
-  uint64_t Enter(const Message& message, uint64_t position, proto::Fault fault,
-                 std::span<LeaseUse> uses);
+  uint64_t Add(const Message& message, uint64_t position, proto::Fault fault,
+               std::span<LeaseUse> uses);
 
   // The NIC has finished this message, and those before it without complaint. Ignores a number
   // that is not the NIC's: completions can outlast a reset.
-  void Settle(uint64_t number, proto::Fault fault, const WorkCompletion& result);
+  void Complete(uint64_t number, proto::Fault fault, const WorkCompletion& result);
   // The NIC has dropped all that it had.
-  void SettleAsFlushed();
+  void FlushAll();
 
-  // Reports what is settled, as far as `queue` has room. Returns how many messages that was.
-  uint32_t Deliver(uint64_t endpoint, RequestRing& ring, CompletionRing& queue, TenantStats& stats);
+  // Reports what is completed, as far as `queue` has room. Returns how many messages that was.
+  uint32_t Report(uint64_t endpoint, RequestRing& ring, CompletionRing& queue, TenantStats& stats);
 
   size_t size() const { return records_.size(); }
-  bool on_nic() const { return settled_ < records_.size(); }
+  bool on_nic() const { return completed_ < records_.size(); }
   bool UsesRevokedLease() const;
 
  private:
@@ -49,20 +49,20 @@ class Ledger {
     uint8_t uses;
   };
 
-  Record& SettleNext(proto::Fault fault);
+  Record& CompleteNext(proto::Fault fault);
   // A message that the NIC was never given waits only for its turn.
-  void SettleRefused();
+  void CompleteRejected();
 
   std::deque<Record> records_;
-  std::deque<LeaseUse> uses_;  // Of the unsettled records, in order.
+  std::deque<LeaseUse> uses_;  // Of the incomplete records, in order.
   uint64_t first_number_ = 0;
-  size_t settled_ = 0;
+  size_t completed_ = 0;
 
-  // Of the messages delivered since the last operation ended.
+  // Of the messages reported since the last operation ended.
   uint64_t operation_bytes_ = 0;
   proto::Fault operation_fault_ = proto::Fault::kNone;
 };
 
 }  // namespace rdmareg
 
-#endif  // RDMAREG_DAEMON_TRANSFER_LEDGER_H_
+#endif  // RDMAREG_DAEMON_TRANSFER_WORK_TRACKER_H_

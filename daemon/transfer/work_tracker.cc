@@ -1,4 +1,4 @@
-#include "daemon/transfer/ledger.h"
+#include "daemon/transfer/work_tracker.h"
 
 #include <algorithm>
 #include <utility>
@@ -11,8 +11,8 @@ using proto::Completion;
 using proto::Fault;
 using proto::Request;
 
-uint64_t Ledger::Enter(const Message& message, uint64_t position, Fault fault,
-                       std::span<LeaseUse> uses) {
+uint64_t WorkTracker::Add(const Message& message, uint64_t position, Fault fault,
+                          std::span<LeaseUse> uses) {
   records_.push_back({.tag = message.head().tag,
                       .position = position,
                       .bytes = static_cast<uint32_t>(message.bytes),
@@ -21,15 +21,15 @@ uint64_t Ledger::Enter(const Message& message, uint64_t position, Fault fault,
                       .opcode = message.head().opcode,
                       .uses = static_cast<uint8_t>(uses.size())});
   for (LeaseUse& use : uses) uses_.push_back(std::move(use));
-  SettleRefused();
+  CompleteRejected();
   return first_number_ + records_.size() - 1;
 }
 
-void Ledger::Settle(uint64_t number, Fault fault, const WorkCompletion& result) {
+void WorkTracker::Complete(uint64_t number, Fault fault, const WorkCompletion& result) {
   const uint64_t index = number - first_number_;
-  if (index < settled_ || index >= records_.size()) return;
-  while (settled_ < index) SettleNext(Fault::kNone);
-  Record& record = SettleNext(fault);
+  if (index < completed_ || index >= records_.size()) return;
+  while (completed_ < index) CompleteNext(Fault::kNone);
+  Record& record = CompleteNext(fault);
   if (fault == Fault::kNone && record.opcode == proto::Opcode::kReceive) {
     record.bytes = result.length;
     if (result.has_immediate) {
@@ -38,15 +38,15 @@ void Ledger::Settle(uint64_t number, Fault fault, const WorkCompletion& result) 
     }
     if (result.opcode == Opcode::kReceiveWrite) record.completion_flags |= Completion::kByWrite;
   }
-  SettleRefused();
+  CompleteRejected();
 }
 
-void Ledger::SettleAsFlushed() {
-  while (on_nic()) SettleNext(Fault::kFlushed);
+void WorkTracker::FlushAll() {
+  while (on_nic()) CompleteNext(Fault::kFlushed);
 }
 
-Ledger::Record& Ledger::SettleNext(Fault fault) {
-  Record& record = records_[settled_++];
+WorkTracker::Record& WorkTracker::CompleteNext(Fault fault) {
+  Record& record = records_[completed_++];
   if (record.fault == Fault::kNone) record.fault = fault;
   for (uint8_t i = 0; i < record.uses; ++i) {
     if (record.fault == Fault::kFlushed && uses_.front()->revoked()) {
@@ -57,15 +57,15 @@ Ledger::Record& Ledger::SettleNext(Fault fault) {
   return record;
 }
 
-void Ledger::SettleRefused() {
-  while (on_nic() && records_[settled_].fault != Fault::kNone) SettleNext(Fault::kNone);
+void WorkTracker::CompleteRejected() {
+  while (on_nic() && records_[completed_].fault != Fault::kNone) CompleteNext(Fault::kNone);
 }
 
-uint32_t Ledger::Deliver(uint64_t endpoint, RequestRing& ring, CompletionRing& queue,
-                         TenantStats& stats) {
-  uint32_t delivered = 0;
+uint32_t WorkTracker::Report(uint64_t endpoint, RequestRing& ring, CompletionRing& queue,
+                             TenantStats& stats) {
+  uint32_t reported = 0;
   uint64_t position = 0;
-  for (; settled_ > 0; --settled_, ++first_number_, ++delivered) {
+  for (; completed_ > 0; --completed_, ++first_number_, ++reported) {
     const Record& record = records_.front();
     const Fault fault = operation_fault_ != Fault::kNone ? operation_fault_ : record.fault;
     const uint64_t bytes = operation_bytes_ + (record.fault == Fault::kNone ? record.bytes : 0);
@@ -94,11 +94,11 @@ uint32_t Ledger::Deliver(uint64_t endpoint, RequestRing& ring, CompletionRing& q
     position = record.position;
     records_.pop_front();
   }
-  if (delivered > 0) ring.Retire(position);
-  return delivered;
+  if (reported > 0) ring.Retire(position);
+  return reported;
 }
 
-bool Ledger::UsesRevokedLease() const {
+bool WorkTracker::UsesRevokedLease() const {
   return std::any_of(uses_.begin(), uses_.end(), [](const auto& use) { return use->revoked(); });
 }
 

@@ -1,5 +1,5 @@
-#ifndef RDMAREG_DAEMON_TRANSFER_PUMP_H_
-#define RDMAREG_DAEMON_TRANSFER_PUMP_H_
+#ifndef RDMAREG_DAEMON_TRANSFER_RING_POLLER_H_
+#define RDMAREG_DAEMON_TRANSFER_RING_POLLER_H_
 
 #include <array>
 #include <cstdint>
@@ -11,19 +11,19 @@
 
 #include "daemon/device/domain.h"
 #include "daemon/memory/lease_table.h"
-#include "daemon/transfer/ledger.h"
 #include "daemon/transfer/message.h"
 #include "daemon/transfer/ring_thread.h"
 #include "daemon/transfer/rings.h"
+#include "daemon/transfer/work_tracker.h"
 
 namespace rdmareg {
 
 // Carries one endpoint's operations from its rings to the NIC, and their results back. It belongs
 // to a ring thread, or while paused to whoever paused it. Nothing in it blocks.
-class Pump final : public RingThread::Task {
+class RingPoller final : public RingThread::Task {
  public:
-  // All that it refers to outlives the pump.
-  struct Wiring {
+  // All that it refers to outlives the poller.
+  struct Context {
     uint64_t endpoint;
     const Domain& domain;
     QueuePair& queue_pair;
@@ -34,7 +34,7 @@ class Pump final : public RingThread::Task {
     uint32_t send_depth;
     uint32_t receive_depth;
     // Told of the first failure, before the client is. It is to take the queue pair's work away and
-    // call Abandon(), from another thread.
+    // call FlushAll(), from another thread.
     std::function<void(proto::Fault, const std::string& detail)> on_failure;
   };
 
@@ -44,28 +44,29 @@ class Pump final : public RingThread::Task {
     kFailed,  // It flushes all that comes.
   };
 
-  Pump(Wiring wiring, EndpointRings rings, std::shared_ptr<CompletionRing> queue, State state);
+  RingPoller(Context context, EndpointRings rings, std::shared_ptr<CompletionRing> queue,
+             State state);
 
-  uint32_t Turn() override;
+  uint32_t Poll() override;
   std::array<int, 2> descriptors() const override;
   void Sleep() override;
   void Wake() override;
 
   void set_state(State state) { state_ = state; }
-  bool on_nic() const { return send_.ledger.on_nic() || receive_.ledger.on_nic(); }
+  bool on_nic() const { return send_.tracker.on_nic() || receive_.tracker.on_nic(); }
   bool UsesRevokedLease() const;
 
   // Takes some of the NIC's completions, and returns how many.
-  uint32_t Reap();
+  uint32_t PollCompletions();
   // The queue pair has been reset: flushes what it had and what is waiting in the rings.
-  void Abandon();
+  void FlushAll();
 
  private:
-  struct Lane {
+  struct WorkQueue {
     RequestRing ring;
     MessageRules rules;
     uint32_t depth;
-    Ledger ledger;
+    WorkTracker tracker;
     uint64_t flush_until = 0;   // Entries before this position are from before a reset.
     bool in_operation = false;  // The last message said that more follow.
     bool skipping = false;      // One of that operation's messages did not go through.
@@ -77,27 +78,27 @@ class Pump final : public RingThread::Task {
     std::span<const Sge> local;
   };
 
-  // Moves messages from a lane's ring to its ledger, and passes the good ones to `accept`.
+  // Moves messages from a queue's ring to its tracker, and passes the good ones to `accept`.
   template <typename Accept>
-  uint32_t Intake(Lane& lane, Accept accept);
-  proto::Fault Admit(const Lane& lane, uint64_t position, proto::Fault parsed) const;
+  uint32_t TakeMessages(WorkQueue& queue, Accept accept);
+  proto::Fault Admit(const WorkQueue& queue, uint64_t position, proto::Fault parsed) const;
   proto::Fault Translate(const proto::Request& piece, bool writes, LeaseUse& use, Sge& sge) const;
 
   uint32_t PostSends();
   uint32_t PostReceives();
-  uint32_t Deliver();
+  uint32_t Report();
   void Fail(proto::Fault fault, const std::string& detail = "");
   void FailUnless(const absl::Status& device_status);
 
-  const Wiring wiring_;
+  const Context context_;
   const EndpointRings rings_;
-  const std::shared_ptr<CompletionRing> queue_;
-  Lane send_;
-  Lane receive_;
+  const std::shared_ptr<CompletionRing> completion_ring_;
+  WorkQueue send_;
+  WorkQueue receive_;
   State state_;
   enum class Framing : uint8_t { kSound, kGarbled, kReported } framing_ = Framing::kSound;
 };
 
 }  // namespace rdmareg
 
-#endif  // RDMAREG_DAEMON_TRANSFER_PUMP_H_
+#endif  // RDMAREG_DAEMON_TRANSFER_RING_POLLER_H_

@@ -1,4 +1,4 @@
-#include "daemon/transfer/pump.h"
+#include "daemon/transfer/ring_poller.h"
 
 #include <utility>
 
@@ -12,12 +12,12 @@ namespace {
 using proto::Fault;
 using proto::Request;
 
-// One turn's budget. Bytes count because a software device moves them during the post.
-constexpr uint32_t kTurnMessages = 64;
-constexpr uint64_t kTurnBytes = 4 << 20;
+// One poll's budget. Bytes count because a software device moves them during the post.
+constexpr uint32_t kPollMessages = 64;
+constexpr uint64_t kPollBytes = 4 << 20;
 constexpr uint64_t kBytesPerWork = 4096;
 
-// A work request's id is its number in the ledger, and its direction.
+// A work request's id is its number in the tracker, and its direction.
 constexpr uint64_t WorkId(uint64_t number, bool receive) { return number << 1 | (receive ? 1 : 0); }
 
 Opcode DeviceOpcode(proto::Opcode opcode) {
@@ -52,12 +52,12 @@ Fault FaultOf(WorkStatus status) {
   }
 }
 
-// Room for one turn's work requests. It is too large to set up for each turn.
+// Room for one poll's work requests. It is too large to set up for each poll.
 struct Scratch {
-  std::array<std::array<Sge, kMaxGather>, kTurnMessages> sges;
-  std::array<SendRequest, kTurnMessages> sends;
-  std::array<ReceiveRequest, kTurnMessages> receives;
-  std::array<WorkCompletion, kTurnMessages> results;
+  std::array<std::array<Sge, kMaxGather>, kPollMessages> sges;
+  std::array<SendRequest, kPollMessages> sends;
+  std::array<ReceiveRequest, kPollMessages> receives;
+  std::array<WorkCompletion, kPollMessages> results;
 };
 
 Scratch& ThreadScratch() {
@@ -72,53 +72,55 @@ MessageRules ForReceives(MessageRules rules) {
 
 }  // namespace
 
-Pump::Pump(Wiring wiring, EndpointRings rings, std::shared_ptr<CompletionRing> queue, State state)
-    : wiring_(std::move(wiring)),
+RingPoller::RingPoller(Context context, EndpointRings rings, std::shared_ptr<CompletionRing> queue,
+                       State state)
+    : context_(std::move(context)),
       rings_(std::move(rings)),
-      queue_(std::move(queue)),
-      send_{rings_.send(), wiring_.rules, wiring_.send_depth},
-      receive_{rings_.receive(), ForReceives(wiring_.rules), wiring_.receive_depth},
+      completion_ring_(std::move(queue)),
+      send_{rings_.send(), context_.rules, context_.send_depth},
+      receive_{rings_.receive(), ForReceives(context_.rules), context_.receive_depth},
       state_(state) {}
 
-uint32_t Pump::Turn() {
+uint32_t RingPoller::Poll() {
   uint32_t work = PostReceives();
   work += PostSends();
-  if (on_nic()) work += Reap();
-  work += Deliver();
-  if (work > 0) queue_->Notify();
+  if (on_nic()) work += PollCompletions();
+  work += Report();
+  if (work > 0) completion_ring_->Notify();
   return work;
 }
 
-std::array<int, 2> Pump::descriptors() const {
-  return {rings_.doorbell(), wiring_.completions.fd()};
+std::array<int, 2> RingPoller::descriptors() const {
+  return {rings_.doorbell(), context_.completions.fd()};
 }
 
-void Pump::Sleep() {
+void RingPoller::Sleep() {
   rings_.SetAsleep(true);
   if (!on_nic()) return;
-  wiring_.completions.Acknowledge();
-  FailUnless(wiring_.completions.Arm(/*solicited_only=*/false));
+  context_.completions.Acknowledge();
+  FailUnless(context_.completions.Arm(/*solicited_only=*/false));
 }
 
-void Pump::Wake() { rings_.SetAsleep(false); }
+void RingPoller::Wake() { rings_.SetAsleep(false); }
 
 template <typename Accept>
-uint32_t Pump::Intake(Lane& lane, Accept accept) {
+uint32_t RingPoller::TakeMessages(WorkQueue& queue, Accept accept) {
   uint32_t taken = 0;
   uint64_t bytes = 0;
-  while (framing_ == Framing::kSound && lane.ledger.size() < lane.depth && taken < kTurnMessages &&
-         bytes < kTurnBytes) {
-    const std::optional<uint64_t> waiting = lane.ring.Waiting();
+  while (framing_ == Framing::kSound && queue.tracker.size() < queue.depth &&
+         taken < kPollMessages && bytes < kPollBytes) {
+    const std::optional<uint64_t> waiting = queue.ring.Waiting();
     if (waiting == 0) break;
-    const uint64_t position = lane.ring.next();
+    const uint64_t position = queue.ring.next();
     Message message;
-    Fault fault = waiting ? ReadMessage(lane.ring, *waiting, lane.rules, message) : Fault::kGarbled;
+    Fault fault =
+        waiting ? ReadMessage(queue.ring, *waiting, queue.rules, message) : Fault::kGarbled;
     if (fault == Fault::kGarbled) {
       framing_ = Framing::kGarbled;
       Fail(fault);
       break;
     }
-    fault = Admit(lane, position, fault);
+    fault = Admit(queue, position, fault);
 
     std::array<Sge, kMaxGather>& sges = ThreadScratch().sges[taken++];
     absl::InlinedVector<LeaseUse, kMaxGather> uses;
@@ -131,9 +133,9 @@ uint32_t Pump::Intake(Lane& lane, Accept accept) {
     if (fault != Fault::kNone) uses.clear();
 
     const uint64_t number =
-        lane.ledger.Enter(message, lane.ring.next(), fault, {uses.data(), uses.size()});
-    lane.in_operation = message.has(Request::kMore);
-    lane.skipping = lane.in_operation && fault != Fault::kNone;
+        queue.tracker.Add(message, queue.ring.next(), fault, {uses.data(), uses.size()});
+    queue.in_operation = message.has(Request::kMore);
+    queue.skipping = queue.in_operation && fault != Fault::kNone;
     if (fault == Fault::kNone) {
       bytes += message.bytes;
       accept(Accepted{number, message.head(), {sges.data(), uses.size()}});
@@ -145,23 +147,23 @@ uint32_t Pump::Intake(Lane& lane, Accept accept) {
   return taken + static_cast<uint32_t>(bytes / kBytesPerWork);
 }
 
-Fault Pump::Admit(const Lane& lane, uint64_t position, Fault parsed) const {
-  if (state_ == State::kFailed || position < lane.flush_until || lane.skipping) {
+Fault RingPoller::Admit(const WorkQueue& queue, uint64_t position, Fault parsed) const {
+  if (state_ == State::kFailed || position < queue.flush_until || queue.skipping) {
     return Fault::kFlushed;
   }
-  if (state_ == State::kUnconnected && !lane.rules.receives) return Fault::kNotConnected;
+  if (state_ == State::kUnconnected && !queue.rules.receives) return Fault::kNotConnected;
   return parsed;
 }
 
-Fault Pump::Translate(const Request& piece, bool writes, LeaseUse& use, Sge& sge) const {
-  const absl::StatusOr<std::shared_ptr<Lease>> found = wiring_.leases.Find(piece.lease);
+Fault RingPoller::Translate(const Request& piece, bool writes, LeaseUse& use, Sge& sge) const {
+  const absl::StatusOr<std::shared_ptr<Lease>> found = context_.leases.Find(piece.lease);
   absl::StatusOr<LeaseUse> used = found.ok() ? (*found)->Use() : found.status();
   if (!used.ok()) {
     return ReasonOf(used.status()) == Reason::kRevoked ? Fault::kRevokedLease
                                                        : Fault::kUnknownLease;
   }
   use = *std::move(used);
-  const Region* const region = use->RegionIn(wiring_.domain);
+  const Region* const region = use->RegionIn(context_.domain);
   if (region == nullptr) return Fault::kOtherDevice;
   if (writes && (use->terms().access & kLocalWrite) == 0) return Fault::kReadOnlyLease;
   if (piece.offset >= use->terms().length) return Fault::kOutOfRange;
@@ -171,9 +173,9 @@ Fault Pump::Translate(const Request& piece, bool writes, LeaseUse& use, Sge& sge
   return Fault::kNone;
 }
 
-uint32_t Pump::PostSends() {
+uint32_t RingPoller::PostSends() {
   size_t count = 0;
-  const uint32_t work = Intake(send_, [&count](const Accepted& message) {
+  const uint32_t work = TakeMessages(send_, [&count](const Accepted& message) {
     const Request& head = message.head;
     ThreadScratch().sends[count++] = {
         .id = WorkId(message.number, /*receive=*/false),
@@ -191,25 +193,25 @@ uint32_t Pump::PostSends() {
   if (count == 0) return work;
   const std::span<SendRequest> sends(ThreadScratch().sends.data(), count);
   sends.back().signaled = true;  // Or we would never learn that the leases are free.
-  FailUnless(wiring_.queue_pair.PostSend(sends).status);
+  FailUnless(context_.queue_pair.PostSend(sends).status);
   return work;
 }
 
-uint32_t Pump::PostReceives() {
+uint32_t RingPoller::PostReceives() {
   size_t count = 0;
-  const uint32_t work = Intake(receive_, [&count](const Accepted& message) {
+  const uint32_t work = TakeMessages(receive_, [&count](const Accepted& message) {
     ThreadScratch().receives[count++] = {WorkId(message.number, /*receive=*/true), message.local};
   });
   if (count > 0) {
-    FailUnless(wiring_.queue_pair.PostReceive({ThreadScratch().receives.data(), count}).status);
+    FailUnless(context_.queue_pair.PostReceive({ThreadScratch().receives.data(), count}).status);
   }
   if (work > 0) receive_.ring.MarkPosted();
   return work;
 }
 
-uint32_t Pump::Reap() {
+uint32_t RingPoller::PollCompletions() {
   const std::span<WorkCompletion> results = ThreadScratch().results;
-  const absl::StatusOr<size_t> count = wiring_.completions.Poll(results);
+  const absl::StatusOr<size_t> count = context_.completions.Poll(results);
   if (!count.ok()) {
     FailUnless(count.status());
     return 0;
@@ -220,43 +222,44 @@ uint32_t Pump::Reap() {
       Fail(fault,
            absl::StrFormat("%s, vendor code %#x", NameOf(result.status), result.vendor_error));
     }
-    ((result.id & 1) != 0 ? receive_ : send_).ledger.Settle(result.id >> 1, fault, result);
+    ((result.id & 1) != 0 ? receive_ : send_).tracker.Complete(result.id >> 1, fault, result);
   }
   return static_cast<uint32_t>(*count);
 }
 
-uint32_t Pump::Deliver() {
+uint32_t RingPoller::Report() {
   uint32_t work = 0;
-  for (Lane* lane : {&send_, &receive_}) {
-    work += lane->ledger.Deliver(wiring_.endpoint, lane->ring, *queue_, wiring_.stats);
+  for (WorkQueue* queue : {&send_, &receive_}) {
+    work += queue->tracker.Report(context_.endpoint, queue->ring, *queue_, context_.stats);
   }
-  if (framing_ == Framing::kGarbled && send_.ledger.size() + receive_.ledger.size() == 0 &&
-      queue_->Push({.endpoint = wiring_.endpoint,
-                    .reason = static_cast<uint32_t>(proto::Describe(Fault::kGarbled).reason),
-                    .fault = Fault::kGarbled})) {
+  if (framing_ == Framing::kGarbled && send_.tracker.size() + receive_.tracker.size() == 0 &&
+      completion_ring_->Push(
+          {.endpoint = context_.endpoint,
+           .reason = static_cast<uint32_t>(proto::Describe(Fault::kGarbled).reason),
+           .fault = Fault::kGarbled})) {
     framing_ = Framing::kReported;
     ++work;
   }
   return work;
 }
 
-void Pump::Fail(Fault fault, const std::string& detail) {
-  if (std::exchange(state_, State::kFailed) != State::kFailed) wiring_.on_failure(fault, detail);
+void RingPoller::Fail(Fault fault, const std::string& detail) {
+  if (std::exchange(state_, State::kFailed) != State::kFailed) context_.on_failure(fault, detail);
 }
 
-void Pump::FailUnless(const absl::Status& device_status) {
+void RingPoller::FailUnless(const absl::Status& device_status) {
   if (!device_status.ok()) Fail(Fault::kDevice, std::string(device_status.message()));
 }
 
-bool Pump::UsesRevokedLease() const {
-  return send_.ledger.UsesRevokedLease() || receive_.ledger.UsesRevokedLease();
+bool RingPoller::UsesRevokedLease() const {
+  return send_.tracker.UsesRevokedLease() || receive_.tracker.UsesRevokedLease();
 }
 
-void Pump::Abandon() {
-  for (Lane* lane : {&send_, &receive_}) {
-    lane->ledger.SettleAsFlushed();
-    lane->flush_until = lane->ring.next() + lane->ring.Waiting().value_or(0);
-    lane->skipping = lane->in_operation;
+void RingPoller::FlushAll() {
+  for (WorkQueue* queue : {&send_, &receive_}) {
+    queue->tracker.FlushAll();
+    queue->flush_until = queue->ring.next() + queue->ring.Waiting().value_or(0);
+    queue->skipping = queue->in_operation;
   }
 }
 
