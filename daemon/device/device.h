@@ -28,6 +28,7 @@ struct DeviceCaps {
   bool gpudirect = false;  // It also moves a GPU's bytes, which takes DMA and not a CPU's copy.
   bool direct = false;     // Another process can import its context.
   bool atomics = false;
+  bool refusal_events = true;  // A queue pair that refuses a peer's request raises an event.
   uint64_t max_region_bytes = 0;
   uint32_t max_regions = 0;
   uint32_t max_queue_depth = 0;
@@ -63,9 +64,11 @@ struct DeviceEvent {
 
   Kind kind = Kind::kFatal;
   std::shared_ptr<Device> device;
-  uint8_t port = 0;             // For the first three kinds.
-  uint64_t queue_pair_tag = 0;  // For kQueuePairError. The queue pair may be gone by now.
-  std::string what;             // For a person: "port 1 of mlx5_0 is down".
+  uint8_t port = 0;  // For the first three kinds.
+  // For kQueuePairError. The queue pair may have been connected again, or be gone, by now.
+  uint64_t queue_pair_tag = 0;
+  bool refusal = false;  // It refused a request, which fails the peer's queue pair too.
+  std::string what;      // For a person: "port 1 of mlx5_0 is down".
 };
 
 // Thread-safe. The accessors touch only memory.

@@ -80,6 +80,18 @@ absl::Status Validate(const Connection& connection);
 // and 655,360 for 0.
 uint32_t RnrDelay(uint8_t rnr_timer);
 
+inline constexpr uint32_t kPsnMask = 0xffffff;
+
+// How many PSNs a message uses up. Those of a read go to its response.
+constexpr uint64_t PacketCount(uint64_t bytes, uint32_t mtu) {
+  return bytes <= mtu ? 1 : (bytes + mtu - 1) / mtu;
+}
+
+struct QueuePairStatus {
+  bool in_error = false;
+  uint32_t expected_psn = 0;  // Of the peer's next packet. It stays as it was in the error state.
+};
+
 // A post stops at the first request that it cannot queue; those before it are under way.
 struct Posted {
   size_t count = 0;
@@ -87,8 +99,8 @@ struct Posted {
 };
 
 // Thread-safe. Takes receives from its creation, and sends once connected. A send's slot is free
-// again when its completion, or a later one, has been polled. Once the destructor or Reset() has
-// returned, the NIC touches no memory on its behalf.
+// again when its completion, or a later one, has been polled. Once the destructor has returned,
+// or Reset() or Recreate() has succeeded, the NIC touches no memory on its behalf.
 class QueuePair {
  public:
   virtual ~QueuePair() = default;
@@ -102,6 +114,10 @@ class QueuePair {
   // Makes it as new. Outstanding requests vanish, and so may completions that have not been polled.
   // The number changes where the driver cannot reset, so no other call may overlap this one.
   virtual absl::Status Reset() = 0;
+  // Like Reset(), but by destroying it, so the number changes. If it cannot, the old one remains.
+  virtual absl::Status Recreate() = 0;
+  // For one that has been connected since it was last reset.
+  virtual absl::StatusOr<QueuePairStatus> Query() = 0;
 
   virtual Posted PostSend(std::span<const SendRequest> requests) = 0;
   virtual Posted PostReceive(std::span<const ReceiveRequest> requests) = 0;

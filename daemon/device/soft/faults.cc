@@ -13,7 +13,7 @@ namespace rdmareg {
 namespace {
 
 const char* NameOf(DriverCall call) {
-  constexpr std::array kNames = {"register", "deregister", "create", "connect"};
+  constexpr std::array kNames = {"register", "deregister", "create", "connect", "reset"};
   return kNames[static_cast<size_t>(call)];
 }
 

@@ -14,8 +14,9 @@
 
 namespace rdmareg {
 
-// kCreate is that of a domain, a completion queue or a queue pair.
-enum class DriverCall : uint8_t { kRegister, kDeregister, kCreate, kConnect };
+// kCreate is that of a domain, a completion queue or a queue pair. kReset includes the move of a
+// queue pair to the error state.
+enum class DriverCall : uint8_t { kRegister, kDeregister, kCreate, kConnect, kReset };
 
 // Lets `skip` calls pass, and then affects `times` calls. {.skip = 2, .times = 1} is the third.
 struct FaultRule {
@@ -66,7 +67,7 @@ class Faults {
   const std::string directory_;
   absl::Mutex reloading_;  // Keeps an older reading of a file from replacing a newer one.
   mutable absl::Mutex mu_;
-  std::array<State, 4> states_ ABSL_GUARDED_BY(mu_);
+  std::array<State, 5> states_ ABSL_GUARDED_BY(mu_);
   int hung_ ABSL_GUARDED_BY(mu_) = 0;
 };
 

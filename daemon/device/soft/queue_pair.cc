@@ -1,9 +1,12 @@
 #include "daemon/device/soft/queue_pair.h"
 
+#include <algorithm>
+#include <cstring>
 #include <utility>
 
 #include "absl/algorithm/container.h"
 #include "absl/time/clock.h"
+#include "daemon/device/soft/bus_error.h"
 #include "daemon/device/soft/completion_queue.h"
 #include "daemon/support/error.h"
 
@@ -18,6 +21,52 @@ SoftCompletionQueue& Soft(const std::shared_ptr<CompletionQueue>& queue) {
 Opcode ReportedOpcode(Opcode opcode, WorkStatus status) {
   if (status != WorkStatus::kOk || opcode == Opcode::kWriteWithImmediate) return Opcode::kWrite;
   return opcode == Opcode::kSendWithImmediate ? Opcode::kSend : opcode;
+}
+
+using Pins = std::span<const KeyTable::Pin>;
+
+uint64_t LengthOf(std::span<const Sge> ranges) {
+  uint64_t length = 0;
+  for (const Sge& range : ranges) length += range.length;
+  return length;
+}
+
+void AdvancePsn(uint32_t& psn, uint64_t bytes, uint32_t mtu) {
+  psn = (psn + PacketCount(bytes, mtu)) & kPsnMask;
+}
+
+// `to` is at least as long as `from`. Returns false if a page of either cannot be had.
+[[nodiscard]] bool Copy(Pins from, Pins to) {
+  auto next = to.begin();
+  std::span<std::byte> room;
+  for (const KeyTable::Pin& pin : from) {
+    for (std::span<std::byte> left = pin.bytes(); !left.empty();) {
+      if (room.empty()) room = (next++)->bytes();
+      const size_t size = std::min(left.size(), room.size());
+      if (!CatchBusError([&] { std::memmove(room.data(), left.data(), size); })) return false;
+      left = left.subspan(size);
+      room = room.subspan(size);
+    }
+  }
+  return true;
+}
+
+[[nodiscard]] bool Store(uint64_t word, Pins to) {
+  return CatchBusError([&] { std::memcpy(to[0].bytes().data(), &word, sizeof word); });
+}
+
+// Returns the word's earlier value.
+uint64_t Apply(const SendRequest& request, std::byte* bytes) {
+  const std::atomic_ref<uint64_t> word(*reinterpret_cast<uint64_t*>(bytes));
+  if (request.opcode == Opcode::kFetchAndAdd) return word.fetch_add(request.compare_or_add);
+  uint64_t found = request.compare_or_add;
+  word.compare_exchange_strong(found, request.swap);
+  return found;
+}
+
+Access RemoteAccessFor(Opcode opcode) {
+  if (IsAtomic(opcode)) return kRemoteAtomic;
+  return opcode == Opcode::kRead ? kRemoteRead : kRemoteWrite;
 }
 
 }  // namespace
@@ -56,15 +105,33 @@ absl::Status SoftQueuePair::Connect(const Connection& connection) {
 }
 
 absl::Status SoftQueuePair::ToError() {
+  const auto call = device_.Watch();
+  RETURN_IF_ERROR(device_.faults().Enter(DriverCall::kReset));
   const absl::MutexLock lock(&Fabric::mu);
   Flush();
   return absl::OkStatus();
 }
 
 absl::Status SoftQueuePair::Reset() {
+  const auto call = device_.Watch();
+  RETURN_IF_ERROR(device_.faults().Enter(DriverCall::kReset));
   const absl::MutexLock lock(&Fabric::mu);
   Clear();
   return absl::OkStatus();
+}
+
+absl::Status SoftQueuePair::Recreate() {
+  const auto call = device_.Watch();
+  RETURN_IF_ERROR(device_.faults().Enter(DriverCall::kCreate));
+  const absl::MutexLock lock(&Fabric::mu);
+  Clear();
+  device_.fabric().Detach(std::exchange(number_, device_.fabric().Attach(this)));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<QueuePairStatus> SoftQueuePair::Query() {
+  const absl::MutexLock lock(&Fabric::mu);
+  return QueuePairStatus{state_ == State::kError, connection_.remote_psn};
 }
 
 Posted SoftQueuePair::PostSend(std::span<const SendRequest> requests) {
@@ -184,10 +251,163 @@ void SoftQueuePair::Clear() {
   receives_.waiting.clear();
   AdvancePeer();
   connection_ = {};
+  atomic_results_.clear();
   Soft(options_.send_completions).Purge(number_);
   Soft(options_.receive_completions).Purge(number_);
   sends_.retired = sends_.done;
   receives_.retired = receives_.done;
+}
+
+WorkStatus SoftQueuePair::Pin(std::span<const Sge> ranges, Access needed, WorkStatus refusal,
+                              Bytes& out) const {
+  for (const Sge& range : ranges) {
+    if (range.length == 0) continue;  // The key of an empty range is not looked at.
+    const WorkStatus status =
+        device_.keys().Resolve(domain_.get(), range, needed, refusal, out.emplace_back());
+    if (status != WorkStatus::kOk) return status;
+  }
+  return WorkStatus::kOk;
+}
+
+SoftQueuePair* SoftQueuePair::Peer() const {
+  return static_cast<SoftQueuePair*>(device_.fabric().Find(connection_.remote_queue_pair));
+}
+
+bool SoftQueuePair::ReceivesFrom(const SoftQueuePair& requester) const {
+  const Connection& theirs = requester.connection_;
+  if (state_ != State::kConnected || options_.transport != requester.options_.transport ||
+      !requester.device_.Reaches(device_, theirs.remote_gid)) {
+    return false;
+  }
+  // UC needs no way back.
+  return options_.transport == Transport::kUc ||
+         (connection_.remote_queue_pair == requester.number_ &&
+
+          device_.Reaches(requester.device_, connection_.remote_gid));
+}
+
+WorkStatus SoftQueuePair::Deliver(const Send& send) {
+  const SendRequest& request = send.request;
+  const uint64_t length = LengthOf(send.local);
+  if (length > device_.caps().max_message_bytes) return WorkStatus::kLocalLength;
+  const bool inbound = request.opcode == Opcode::kRead || IsAtomic(request.opcode);
+  Bytes ours;
+  WorkStatus status =
+      Pin(send.local, inbound ? kLocalWrite : 0, WorkStatus::kLocalProtection, ours);
+  if (status != WorkStatus::kOk) return status;
+
+  SoftQueuePair* const peer = Peer();
+  status = peer != nullptr && peer->ReceivesFrom(*this)
+               ? peer->Respond(request, connection_.local_psn, ours, length)
+               : WorkStatus::kRetryExceeded;
+  if (options_.transport == Transport::kUc) {
+    if (status == WorkStatus::kUnmappable) return status;
+    if (peer != nullptr && peer != this && peer->state_ == State::kError) peer->Flush();
+    return WorkStatus::kOk;  // Nothing comes back.
+  }
+  if (status == WorkStatus::kOk) AdvancePsn(connection_.local_psn, length, connection_.mtu);
+  return status;
+}
+
+WorkStatus SoftQueuePair::Respond(const SendRequest& request, uint32_t psn, const Bytes& theirs,
+                                  uint32_t length) {
+  // UC takes up any PSN at the start of a message.
+  if (options_.transport == Transport::kUc) return Execute(request, theirs, length);
+  // The half of all PSNs that come before the expected one are duplicates. The others are out of
+  // order, and the requester repeats them until it gives up.
+  const uint32_t behind = (connection_.remote_psn - psn) & kPsnMask;
+  if (behind > kPsnMask / 2 + 1) return WorkStatus::kRetryExceeded;
+  if (behind >= PacketCount(length, connection_.mtu)) {
+    return AnswerDuplicate(request, psn, theirs, length);
+  }
+  // The expected packet is in the middle of the message, and has had no first one.
+  if (behind > 0) return Refuse(request, WorkStatus::kRemoteInvalid);
+
+  const WorkStatus status = Execute(request, theirs, length);
+  if (status == WorkStatus::kOk) AdvancePsn(connection_.remote_psn, length, connection_.mtu);
+  return status;
+}
+
+// A read is carried out again, an atomic gets its saved result, and the rest only an ACK.
+WorkStatus SoftQueuePair::AnswerDuplicate(const SendRequest& request, uint32_t psn,
+                                          const Bytes& theirs, uint32_t length) {
+  if (request.opcode == Opcode::kRead) return Execute(request, theirs, length);
+  if (!IsAtomic(request.opcode)) return WorkStatus::kOk;
+  const auto saved = std::ranges::find(atomic_results_, psn, &AtomicResult::psn);
+  if (saved == atomic_results_.end()) return WorkStatus::kRetryExceeded;
+  return Store(saved->found, theirs) ? WorkStatus::kOk : WorkStatus::kUnmappable;
+}
+
+WorkStatus SoftQueuePair::Execute(const SendRequest& request, const Bytes& theirs,
+                                  uint32_t length) {
+  const Opcode opcode = request.opcode;
+  if (opcode == Opcode::kSend || opcode == Opcode::kSendWithImmediate) {
+    return TakeMessage(request, theirs, length);
+  }
+  const Access needed = RemoteAccessFor(opcode);
+  if ((options_.remote_access & needed) == 0) return Refuse(request, WorkStatus::kRemoteInvalid);
+  if (opcode == Opcode::kWriteWithImmediate && receives_.waiting.empty()) {
+    return WorkStatus::kRnrRetryExceeded;
+  }
+  const Sge range{request.remote_address, length, request.rkey};
+  Bytes ours;
+  const WorkStatus status = Pin({&range, 1}, needed, WorkStatus::kRemoteAccess, ours);
+  if (status != WorkStatus::kOk) return Refuse(request, status);
+
+  bool moved = false;
+  if (IsAtomic(opcode)) {
+    uint64_t found = 0;
+    moved = CatchBusError([&] { found = Apply(request, ours[0].bytes().data()); }) &&
+            Store(found, theirs);
+    atomic_results_.push_back({connection_.remote_psn, found});
+    if (atomic_results_.size() > connection_.reads_in) atomic_results_.pop_front();
+  } else {
+    moved = opcode == Opcode::kRead ? Copy(ours, theirs) : Copy(theirs, ours);
+  }
+  if (!moved) return Refuse(request, WorkStatus::kUnmappable);
+  if (opcode == Opcode::kWriteWithImmediate) {
+    CompleteReceive({.opcode = Opcode::kReceiveWrite,
+                     .has_immediate = true,
+                     .immediate = request.immediate,
+                     .length = length},
+                    request.solicited);
+  }
+  return WorkStatus::kOk;
+}
+
+WorkStatus SoftQueuePair::TakeMessage(const SendRequest& request, const Bytes& theirs,
+                                      uint32_t length) {
+  if (receives_.waiting.empty()) return WorkStatus::kRnrRetryExceeded;
+  const Sges& room = receives_.waiting.front().local;
+  Bytes ours;
+  WorkStatus status = length > LengthOf(room)
+                          ? WorkStatus::kLocalLength
+                          : Pin(room, kLocalWrite, WorkStatus::kLocalProtection, ours);
+  if (status == WorkStatus::kOk && !Copy(theirs, ours)) status = WorkStatus::kUnmappable;
+  if (status != WorkStatus::kOk) {
+    CompleteReceive({.status = status});
+    state_ = State::kError;
+    if (status == WorkStatus::kUnmappable) return status;
+    return status == WorkStatus::kLocalLength ? WorkStatus::kRemoteInvalid
+                                              : WorkStatus::kRemoteOperation;
+  }
+  const bool has_immediate = request.opcode == Opcode::kSendWithImmediate;
+  CompleteReceive({.opcode = Opcode::kReceive,
+                   .has_immediate = has_immediate,
+                   .immediate = has_immediate ? request.immediate : 0,
+                   .length = length},
+                  request.solicited);
+  return WorkStatus::kOk;
+}
+
+// UC drops the request and carries on. RC fails, with no completion to say why.
+WorkStatus SoftQueuePair::Refuse(const SendRequest& request, WorkStatus status) {
+  if (options_.transport == Transport::kUc) return status;
+  state_ = State::kError;
+  device_.ReportRefusal(options_.tag,
+                        absl::StrFormat("%s refused a peer's %s, which ends the connection",
+                                        device_.name(), NameOf(request.opcode)));
+  return status;
 }
 
 }  // namespace rdmareg

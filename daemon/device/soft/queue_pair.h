@@ -1,4 +1,4 @@
-// RC and UC without packets. queue_pair.cc has the queues and states, delivery.cc the operations.
+// RC and UC. A message travels whole, but uses up the PSNs that its packets would.
 #ifndef RDMAREG_DAEMON_DEVICE_SOFT_QUEUE_PAIR_H_
 #define RDMAREG_DAEMON_DEVICE_SOFT_QUEUE_PAIR_H_
 
@@ -28,6 +28,8 @@ class SoftQueuePair final : public QueuePair, private Fabric::Node {
   absl::Status Connect(const Connection& connection) override;
   absl::Status ToError() override;
   absl::Status Reset() override;
+  absl::Status Recreate() override;
+  absl::StatusOr<QueuePairStatus> Query() override;
   Posted PostSend(std::span<const SendRequest> requests) override;
   Posted PostReceive(std::span<const ReceiveRequest> requests) override;
 
@@ -42,6 +44,11 @@ class SoftQueuePair final : public QueuePair, private Fabric::Node {
   struct Receive {
     uint64_t id = 0;
     Sges local;
+  };
+
+  struct AtomicResult {
+    uint32_t psn = 0;
+    uint64_t found = 0;
   };
 
   // A request takes a slot from its posting until its completion, or a later one, is polled.
@@ -71,7 +78,11 @@ class SoftQueuePair final : public QueuePair, private Fabric::Node {
   SoftQueuePair* Peer() const ON_FABRIC;
   bool ReceivesFrom(const SoftQueuePair& requester) const ON_FABRIC;
   // As responder. The results are those for an RC requester.
-  WorkStatus Respond(const SendRequest& request, const Bytes& theirs, uint32_t length) ON_FABRIC;
+  WorkStatus Respond(const SendRequest& request, uint32_t psn, const Bytes& theirs,
+                     uint32_t length) ON_FABRIC;
+  WorkStatus AnswerDuplicate(const SendRequest& request, uint32_t psn, const Bytes& theirs,
+                             uint32_t length) ON_FABRIC;
+  WorkStatus Execute(const SendRequest& request, const Bytes& theirs, uint32_t length) ON_FABRIC;
   WorkStatus TakeMessage(const SendRequest& request, const Bytes& theirs,
                          uint32_t length) ON_FABRIC;
   WorkStatus Refuse(const SendRequest& request, WorkStatus status) ON_FABRIC;
@@ -83,7 +94,9 @@ class SoftQueuePair final : public QueuePair, private Fabric::Node {
   uint32_t number_ = 0;
 
   State state_ ABSL_GUARDED_BY(Fabric::mu) = State::kNew;
-  Connection connection_ ABSL_GUARDED_BY(Fabric::mu);  // Its PSNs count messages.
+  Connection connection_ ABSL_GUARDED_BY(Fabric::mu);  // Its PSNs advance.
+  // The latest atomics that it carried out, with which it answers their duplicates.
+  std::deque<AtomicResult> atomic_results_ ABSL_GUARDED_BY(Fabric::mu);
   WorkQueue<Send> sends_ ABSL_GUARDED_BY(Fabric::mu);
   WorkQueue<Receive> receives_ ABSL_GUARDED_BY(Fabric::mu);
   // What the oldest send is waiting out, and until when.

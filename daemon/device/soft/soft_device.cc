@@ -145,9 +145,11 @@ bool SoftDevice::Reaches(const SoftDevice& other, const Gid& address) const {
          absl::c_any_of(other.port_.gids, [&](const GidEntry& e) { return e.gid == address; });
 }
 
-void SoftDevice::ReportQueuePairError(uint64_t tag, std::string what) {
-  Report(
-      {.kind = DeviceEvent::Kind::kQueuePairError, .queue_pair_tag = tag, .what = std::move(what)});
+void SoftDevice::ReportRefusal(uint64_t tag, std::string what) {
+  Report({.kind = DeviceEvent::Kind::kQueuePairError,
+          .queue_pair_tag = tag,
+          .refusal = true,
+          .what = std::move(what)});
 }
 
 void SoftDevice::Report(DeviceEvent event) {

@@ -40,7 +40,7 @@ class SoftDevice final : public Device {
   DmaBufs& dma_bufs() { return dma_bufs_; }
   bool broken() const { return broken_; }
   bool Reaches(const SoftDevice& other, const Gid& address) const;
-  void ReportQueuePairError(uint64_t tag, std::string what);
+  void ReportRefusal(uint64_t tag, std::string what);
 
  private:
   SoftDevice(const std::string& name, const SoftOptions& options, Port port, EventFd event);

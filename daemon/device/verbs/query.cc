@@ -146,6 +146,7 @@ absl::StatusOr<DeviceCaps> QueryCaps(ibv_context* context) {
       .dmabuf = TakesDmaBufs(pd.get()),
       .direct = CanBeImported(context->device),
       .atomics = nic.atomic_cap != IBV_ATOMIC_NONE,
+      .refusal_events = ProviderOf(*context->device, nic) != "rxe",
       .max_region_bytes = nic.max_mr_size,
       .max_regions = count(nic.max_mr),
       .max_queue_depth = count(nic.max_qp_wr),

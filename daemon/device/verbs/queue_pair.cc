@@ -9,6 +9,7 @@
 #include <cstddef>
 #include <cstdlib>
 #include <cstring>
+#include <tuple>
 
 #include "absl/algorithm/container.h"
 #include "daemon/device/verbs/completion_queue.h"
@@ -229,13 +230,37 @@ absl::Status VerbsQueuePair::ToError() {
 absl::Status VerbsQueuePair::Reset() {
   RETURN_IF_ERROR(Modify({.qp_state = IBV_QPS_RESET}, 0, "reset"));
   is_new_ = true;
-  if (Initialize().ok()) return absl::OkStatus();
   // irdma takes a reset for a move to the error state, from which there is no way back.
-  {
-    const auto call = domain_->device().Watch();
-    ASSIGN_OR_RETURN(qp_, NewQp(domain_->device(), qp_->pd, options_));
+  return Initialize().ok() ? absl::OkStatus() : Recreate();
+}
+
+absl::Status VerbsQueuePair::Recreate() {
+  Device& device = domain_->device();
+  const auto call = device.Watch();
+  // Made first, so that it cannot be given the old one's number.
+  ASSIGN_OR_RETURN(Verbs<ibv_qp> made, NewQp(device, qp_->pd, options_));
+  if (const int error = ErrnoOf(ibv_destroy_qp(qp_.get())); error != 0) {
+    return SystemError(Reason::kDevice, error, device.name() + " cannot destroy a queue pair");
   }
+  std::ignore = qp_.release();
+  qp_ = std::move(made);
+  is_new_ = true;
   return Initialize();
+}
+
+absl::StatusOr<QueuePairStatus> VerbsQueuePair::Query() {
+  Device& device = domain_->device();
+  const auto call = device.Watch();
+  ibv_qp_attr attributes{};
+  ibv_qp_init_attr unused{};
+  const int error =
+      ErrnoOf(ibv_query_qp(qp_.get(), &attributes, IBV_QP_STATE | IBV_QP_RQ_PSN, &unused));
+  if (error != 0) {
+    return SystemError(Reason::kDevice, error, device.name() + " cannot query a queue pair");
+  }
+  return QueuePairStatus{
+      .in_error = attributes.qp_state == IBV_QPS_ERR || attributes.qp_state == IBV_QPS_SQE,
+      .expected_psn = attributes.rq_psn & kPsnMask};
 }
 
 absl::Status VerbsQueuePair::PostError(int error, const char* queue, uint32_t depth) const {

@@ -22,6 +22,8 @@ class VerbsQueuePair final : public QueuePair {
   absl::Status Connect(const Connection& connection) override;
   absl::Status ToError() override;
   absl::Status Reset() override;
+  absl::Status Recreate() override;
+  absl::StatusOr<QueuePairStatus> Query() override;
   Posted PostSend(std::span<const SendRequest> requests) override;
   Posted PostReceive(std::span<const ReceiveRequest> requests) override;
 

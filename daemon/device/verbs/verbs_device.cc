@@ -88,6 +88,7 @@ void VerbsDevice::Interpret(const ibv_async_event& event, std::vector<DeviceEven
     events.push_back({.kind = DeviceEvent::Kind::kQueuePairError,
                       .device = shared_from_this(),
                       .queue_pair_tag = reinterpret_cast<uintptr_t>(event.element.qp->qp_context),
+                      .refusal = event.event_type != IBV_EVENT_QP_FATAL,
                       .what = name() + text});
     return;
   }

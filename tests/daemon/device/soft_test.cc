@@ -79,6 +79,29 @@ TEST_F(Soft, NoCopyTouchesARegionAfterItsDeregistration) {
   }
 }
 
+TEST_F(Soft, APageThatCannotBeHadFailsTheRequestAndNotTheProcess) {
+  // A mapping beyond its file's end faults as a huge page does when the pool is empty.
+  const UniqueFd empty(memfd_create("empty", MFD_CLOEXEC));
+  const Mapping mapping = Mapping::Map(empty.get(), 0, PageSize(), PROT_READ | PROT_WRITE);
+  const MemoryRegion region = Must(domain->RegisterHost(mapping.data(), 8, 0, kAllAccess, false));
+  const Sge missing = {0, 8, region.lkey()};
+  const Sge present = memory.At(0, 8);
+  for (const Opcode opcode : {Opcode::kWrite, Opcode::kRead, Opcode::kSend, Opcode::kFetchAndAdd}) {
+    for (const auto& [near, far] : {std::pair(missing, present), std::pair(present, missing)}) {
+      const End a(domain);
+      const End b(domain);
+      Join(a, b);
+      b.Receive(1, {far});
+      EXPECT_EQ(a.Run({.opcode = opcode,
+                       .local = {&near, 1},
+                       .remote_address = far.address,
+                       .rkey = far.lkey}),
+                WorkStatus::kUnmappable)
+          << NameOf(opcode);
+    }
+  }
+}
+
 TEST_F(Soft, FailsTheChosenCall) {
   device->faults().Fail(DriverCall::kRegister, {.skip = 2, .times = 1, .error = ENOMEM});
   EXPECT_OK(Register().status());
@@ -133,7 +156,7 @@ TEST_F(Soft, AWrongAddressOrSequenceNumberGetsNoAnswer) {
     if (wrong_address) {
       ++wrong.remote_gid.bytes[15];
     } else {
-      wrong.local_psn ^= 1;
+      wrong.local_psn = (wrong.local_psn + 1) & kPsnMask;
     }
     Must(b.pair->Connect(b.To(a)));
     Must(a.pair->Connect(wrong));
