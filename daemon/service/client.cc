@@ -114,6 +114,7 @@ void Client::ReleaseQueued() {
 
 void Client::Disconnect(const absl::Status& why) {
   if (ended_.exchange(true)) return;
+  endpoints_.NoteClientEnded();
   events_.MarkEnded(ReasonOf(why));
   SendRefusal(connection_->socket.get(), why);
   shutdown(connection_->socket.get(), SHUT_RDWR);

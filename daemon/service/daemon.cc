@@ -147,6 +147,7 @@ class Daemon {
     admin_.reset();
     entrances_.reset();
     devices_->Stop();
+    host_->transfers.BeginShutdown();
     for (const auto& client : host_->clients.All()) {
       client->Disconnect(Error(Reason::kUnavailable, "the daemon has shut down; connect again"));
     }

@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "daemon/support/error.h"
-#include "daemon/transfer/lock_before.h"
 
 namespace rdmareg {
 namespace {
@@ -87,8 +86,14 @@ absl::Status ClientEndpoints::Close(EndpointId id) {
     doomed = endpoints_.extract(id);
   }
   if (doomed.empty()) return Unknown("endpoint", id);
-  doomed.mapped()->Detach();
-  return absl::OkStatus();
+  absl::Status status = doomed.mapped()->Detach(/*force=*/false);
+  if (status.ok()) {
+    transfers_.Release(std::move(doomed.mapped()));
+  } else {
+    const absl::MutexLock lock(&mu_);
+    endpoints_.insert(std::move(doomed));
+  }
+  return status;
 }
 
 void ClientEndpoints::CloseAll() {
@@ -101,7 +106,15 @@ void ClientEndpoints::CloseAll() {
     queues.swap(queues_);
     endpoints.swap(endpoints_);
   }
-  for (const auto& [id, endpoint] : endpoints) endpoint->Detach();
+  for (auto& [id, endpoint] : endpoints) {
+    endpoint->Detach(/*force=*/true).IgnoreError();
+    transfers_.Release(std::move(endpoint));
+  }
+}
+
+void ClientEndpoints::NoteClientEnded() {
+  const absl::MutexLock lock(&mu_);
+  for (const auto& [id, endpoint] : endpoints_) endpoint->NoteClientEnded();
 }
 
 void ClientEndpoints::EndRevokedOperations() {

@@ -35,7 +35,11 @@ class ClientEndpoints {
   // Keep the result for the endpoint to outlive the client.
   absl::StatusOr<EndpointHold> Find(EndpointId id) const ABSL_LOCKS_EXCLUDED(mu_);
 
-  // These return once the NIC has let go of the operations concerned.
+  // Call it before the client's leases are ended. It never blocks. See Endpoint::NoteClientEnded.
+  void NoteClientEnded() ABSL_LOCKS_EXCLUDED(mu_);
+
+  // These return once the NIC has let go of the operations concerned. If it will not, Close fails
+  // and can be repeated.
   absl::Status Close(EndpointId id) ABSL_LOCKS_EXCLUDED(mu_);
   void CloseAll() ABSL_LOCKS_EXCLUDED(mu_);  // Nothing can be added afterwards.
   // Likewise, except that it does not wait long for an endpoint that is stuck in the driver.

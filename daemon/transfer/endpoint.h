@@ -14,6 +14,7 @@
 #include "absl/time/time.h"
 #include "daemon/memory/lease_table.h"
 #include "daemon/tenant/tenant.h"
+#include "daemon/transfer/psn_history.h"
 #include "daemon/transfer/ring_thread.h"
 #include "daemon/transfer/rings.h"
 #include "daemon/transfer/settings.h"
@@ -59,6 +60,10 @@ struct EndpointUser {
   const LeaseTable* leases = nullptr;
 };
 
+// Returns whether it got the lock in time. Abseil's own timed locks wait for it regardless.
+bool LockBefore(absl::Mutex& mutex, absl::Time deadline)
+    ABSL_EXCLUSIVE_TRYLOCK_FUNCTION(true, mutex);
+
 // A queue pair in a tenant's domain. It serves its peer whether or not a client is attached.
 //
 // Thread-safe. Unless a method says otherwise, it may block in the driver: call it on a worker.
@@ -75,9 +80,11 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
 
   // Returns the client's descriptors for the new rings. Fails as busy if another client has it.
   absl::StatusOr<std::vector<UniqueFd>> Attach(EndpointUser user) ABSL_LOCKS_EXCLUDED(control_);
-  // Operations that the NIC still has can only be ended by making the endpoint fail.
-  void Detach() ABSL_LOCKS_EXCLUDED(control_);
+  // Ends the client's operations. If the NIC will not let go of them it fails, and the client keeps
+  // the endpoint, unless `force` has the queue pair destroyed.
+  absl::Status Detach(bool force) ABSL_LOCKS_EXCLUDED(control_);
 
+  // Fails as stale if the endpoint's address cannot be used again. Reset then gives it a new one.
   absl::Status Connect(const EndpointAddress& peer) ABSL_LOCKS_EXCLUDED(control_);
   absl::Status Reset() ABSL_LOCKS_EXCLUDED(control_);
   // If the NIC has an operation on a revoked lease, the endpoint fails and the NIC lets go.
@@ -88,28 +95,68 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   EndpointId id() const { return id_; }
   const Device& device() const { return *device_; }
   EndpointInfo Describe() const ABSL_LOCKS_EXCLUDED(mu_);
-  // Tells the client, and has a worker flush the operations.
-  void Fail(const absl::Status& why) ABSL_LOCKS_EXCLUDED(mu_);
-  // Fails if it is connected through a GID, LID or P_Key that has changed.
-  void CheckAddress() ABSL_LOCKS_EXCLUDED(mu_);
+  void OnDeviceEvent(const DeviceEvent& event) ABSL_LOCKS_EXCLUDED(mu_);
+  // The client's session is ending. What its teardown, or the daemon's, does to the operations is
+  // not reported, so that they all end for the session's own reason.
+  void NoteClientEnded() { client_ended_ = true; }
+  // For one that has outlived its client. Until another attaches, it connects itself again whenever
+  // it has failed and that is safe.
+  void ServeUnattended() ABSL_LOCKS_EXCLUDED(mu_);
+  // Has a worker look for a refusal, if it is unattended and its NIC has no event for that. Returns
+  // whether it is such an endpoint.
+  bool PollUnattended() ABSL_LOCKS_EXCLUDED(mu_);
 
  private:
   class Pause;
 
+  struct Failure {
+    absl::Status status;
+    bool refusal = false;  // One side's NIC refused the other's request, so both have failed.
+    // The NIC flushed the operations without a reason, which an event may be about to give.
+    bool unexplained = false;
+  };
+  // Where a connection that we stopped ourselves can be taken up, without the peer's help.
+  struct ResumePoint {
+    SendSequence sequence;
+    uint32_t expected_psn;
+  };
+
+  // Runs `step` on a worker with `control_` held, unless the endpoint has been closed by then.
+  void PostLocked(std::function<void(Endpoint&)> step);
+
+  // Tells the client, and has a worker stop the queue pair. Only the first failure counts.
+  void Fail(const Failure& failure) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  void FailAfterFlush() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   // Returns whether this is the first failure.
-  bool MarkFailed(const absl::Status& why) ABSL_LOCKS_EXCLUDED(mu_);
+  bool MarkFailed(const Failure& failure) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  // Tells the client of a failure that was waiting for its explanation.
+  void Announce() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  bool LinkWasLost() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  // An event may be about an earlier connection, so this asks the queue pair first.
+  void FailIfInError(const Failure& failure) ABSL_EXCLUSIVE_LOCKS_REQUIRED(control_);
+
   absl::Status CheckOpen() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(control_);
-  void DetachLocked() ABSL_EXCLUSIVE_LOCKS_REQUIRED(control_);
+  absl::Status DetachLocked(bool force) ABSL_EXCLUSIVE_LOCKS_REQUIRED(control_);
   void EndRevokedLocked() ABSL_EXCLUSIVE_LOCKS_REQUIRED(control_);
+  void StopIfFailed() ABSL_EXCLUSIVE_LOCKS_REQUIRED(control_);
+  // Connects an unattended endpoint that has failed to its peer again, if it can.
+  void Recover() ABSL_EXCLUSIVE_LOCKS_REQUIRED(control_);
+
   // These need the poller paused.
-  absl::Status Flush() ABSL_EXCLUSIVE_LOCKS_REQUIRED(control_);
+  // Takes all work away from the NIC. If that fails, the operations keep their leases.
+  absl::Status Stop() ABSL_EXCLUSIVE_LOCKS_REQUIRED(control_);
+  void EndConnection() ABSL_EXCLUSIVE_LOCKS_REQUIRED(control_);
   absl::Status Clear() ABSL_EXCLUSIVE_LOCKS_REQUIRED(control_);
+  absl::Status Start(const EndpointAddress& peer, Connection connection,
+                     std::optional<ResumePoint> resume) ABSL_EXCLUSIVE_LOCKS_REQUIRED(control_);
   absl::Status Reroute(bool may_change) ABSL_EXCLUSIVE_LOCKS_REQUIRED(control_);
 
   const EndpointId id_;
   const std::shared_ptr<Tenant> tenant_;
   const std::shared_ptr<Device> device_;
   std::atomic<bool> revocation_waits_ = false;  // A worker is waiting for `control_` on its behalf.
+  std::atomic<bool> poll_waits_ = false;        // Likewise.
+  std::atomic<bool> client_ended_ = false;
 
   // Held across driver calls, so only callers of this endpoint's blocking methods take it.
   absl::Mutex control_;
@@ -118,6 +165,11 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   std::shared_ptr<Domain> domain_ ABSL_GUARDED_BY(control_);
   std::shared_ptr<CompletionQueue> completions_ ABSL_GUARDED_BY(control_);
   std::unique_ptr<QueuePair> queue_pair_ ABSL_GUARDED_BY(control_);
+  bool connected_ ABSL_GUARDED_BY(control_) = false;  // From Start to Stop, even if it has failed.
+  bool address_stale_ ABSL_GUARDED_BY(control_) = false;
+  PsnHistory history_ ABSL_GUARDED_BY(control_);
+  std::optional<ResumePoint> resume_ ABSL_GUARDED_BY(control_);
+  SendSequence sequence_;  // It belongs to whoever has the poller, or else to `control_`.
   std::shared_ptr<RingThread> thread_ ABSL_GUARDED_BY(control_);
   std::unique_ptr<RingPoller> poller_ ABSL_GUARDED_BY(control_);
 
@@ -125,6 +177,11 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   EndpointInfo info_ ABSL_GUARDED_BY(mu_);
   Route route_ ABSL_GUARDED_BY(mu_);  // A copy of that in `settings_`.
   FailureListener on_failure_ ABSL_GUARDED_BY(mu_);
+  // Of `info_.failure`.
+  bool refusal_ ABSL_GUARDED_BY(mu_) = false;
+  bool unexplained_ ABSL_GUARDED_BY(mu_) = false;
+  absl::Time link_lost_ ABSL_GUARDED_BY(mu_) = absl::InfinitePast();
+  bool unattended_ ABSL_GUARDED_BY(mu_) = false;
 };
 
 }  // namespace rdmareg

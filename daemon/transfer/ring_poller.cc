@@ -1,5 +1,6 @@
 #include "daemon/transfer/ring_poller.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/container/inlined_vector.h"
@@ -19,6 +20,12 @@ constexpr uint64_t kBytesPerWork = 4096;
 
 // A work request's id is its number in the tracker, and its direction.
 constexpr uint64_t WorkId(uint64_t number, bool receive) { return number << 1 | (receive ? 1 : 0); }
+
+constexpr uint64_t kPaddingId = UINT64_MAX;
+
+bool IsRefusal(WorkStatus status) {
+  return status == WorkStatus::kRemoteAccess || status == WorkStatus::kRemoteInvalid;
+}
 
 Opcode DeviceOpcode(proto::Opcode opcode) {
   constexpr std::array kOpcodes = {
@@ -82,10 +89,13 @@ RingPoller::RingPoller(Context context, EndpointRings rings, std::shared_ptr<Com
       state_(state) {}
 
 uint32_t RingPoller::Poll() {
+  if (context_.client_ended) return 0;
   uint32_t work = PostReceives();
   work += PostSends();
+  if (NeedsPadding()) work += PostPadding();
   if (on_nic()) work += PollCompletions();
-  work += Report();
+  // Looked at again, since the client's teardown may be what has just made an operation fail.
+  if (!holding_reports_ && !context_.client_ended) work += Report();
   if (work > 0) completion_ring_->Notify();
   return work;
 }
@@ -110,14 +120,14 @@ uint32_t RingPoller::TakeMessages(WorkQueue& queue, Accept accept) {
   while (framing_ == Framing::kSound && queue.tracker.size() < queue.depth &&
          taken < kPollMessages && bytes < kPollBytes) {
     const std::optional<uint64_t> waiting = queue.ring.Waiting();
-    if (waiting == 0) break;
+    if (waiting == 0 || (waiting && !queue.rules.receives && NeedsPadding())) break;
     const uint64_t position = queue.ring.next();
     Message message;
     Fault fault =
         waiting ? ReadMessage(queue.ring, *waiting, queue.rules, message) : Fault::kGarbled;
     if (fault == Fault::kGarbled) {
       framing_ = Framing::kGarbled;
-      Fail(fault);
+      Fail({fault});
       break;
     }
     fault = Admit(queue, position, fault);
@@ -138,16 +148,20 @@ uint32_t RingPoller::TakeMessages(WorkQueue& queue, Accept accept) {
     queue.skipping = queue.in_operation && fault != Fault::kNone;
     if (fault == Fault::kNone) {
       bytes += message.bytes;
-      accept(Accepted{number, message.head(), {sges.data(), uses.size()}});
-    } else if (fault != Fault::kCancelled && fault != Fault::kFlushed) {
+      accept(Accepted{number, message.bytes, message.head(), {sges.data(), uses.size()}});
+    } else if (fault != Fault::kCancelled && fault != Fault::kFlushed &&
+               position >= queue.flush_until) {
       // As in verbs, so that a send which announces data cannot follow a write that failed.
-      Fail(fault);
+      Fail({fault});
     }
   }
   return taken + static_cast<uint32_t>(bytes / kBytesPerWork);
 }
 
-Fault RingPoller::Admit(const WorkQueue& queue, uint64_t position, Fault parsed) const {
+Fault RingPoller::Admit(const WorkQueue& queue, uint64_t position, Fault parsed) {
+  if (!queue.rules.receives && padding_fault_ != Fault::kNone) {
+    return std::exchange(padding_fault_, Fault::kNone);
+  }
   if (state_ == State::kFailed || position < queue.flush_until || queue.skipping) {
     return Fault::kFlushed;
   }
@@ -173,9 +187,30 @@ Fault RingPoller::Translate(const Request& piece, bool writes, LeaseUse& use, Sg
   return Fault::kNone;
 }
 
+bool RingPoller::NeedsPadding() const {
+  return (padding_on_nic_ || context_.sequence.posted < context_.sequence.padded_to) &&
+         state_ == State::kConnected && send_.ring.next() >= send_.flush_until;
+}
+
+// It waits for an operation, since until then the peer may have yet to be connected again.
+uint32_t RingPoller::PostPadding() {
+  if (padding_on_nic_ || send_.ring.Waiting().value_or(0) == 0) return 0;
+  SendSequence& sequence = context_.sequence;
+  const auto count = static_cast<uint32_t>(
+      std::min<uint64_t>({sequence.padded_to - sequence.posted, kPollMessages, send_.depth}));
+  const std::span<SendRequest> writes(ThreadScratch().sends.data(), count);
+  std::ranges::fill(writes, SendRequest{.id = kPaddingId, .signaled = false});
+  writes.back().signaled = true;
+  sequence.posted += count;
+  padding_on_nic_ = true;
+  FailUnless(context_.queue_pair.PostSend(writes).status);
+  return count;
+}
+
 uint32_t RingPoller::PostSends() {
   size_t count = 0;
-  const uint32_t work = TakeMessages(send_, [&count](const Accepted& message) {
+  const uint32_t work = TakeMessages(send_, [&](const Accepted& message) {
+    context_.sequence.posted += PacketCount(message.bytes, context_.sequence.mtu);
     const Request& head = message.head;
     ThreadScratch().sends[count++] = {
         .id = WorkId(message.number, /*receive=*/false),
@@ -218,11 +253,20 @@ uint32_t RingPoller::PollCompletions() {
   }
   for (const WorkCompletion& result : results.first(*count)) {
     const Fault fault = FaultOf(result.status);
+    const bool padding = result.id == kPaddingId;
+    const bool receive = !padding && (result.id & 1) != 0;
     if (fault != Fault::kNone && state_ != State::kFailed) {
-      Fail(fault,
-           absl::StrFormat("%s, vendor code %#x", NameOf(result.status), result.vendor_error));
+      if (padding) padding_fault_ = fault;
+      holding_reports_ = fault == Fault::kFlushed;
+      Fail({fault,
+            absl::StrFormat("%s, vendor code %#x", NameOf(result.status), result.vendor_error),
+            IsRefusal(result.status) || (receive && result.status == WorkStatus::kLocalLength)});
     }
-    ((result.id & 1) != 0 ? receive_ : send_).tracker.Complete(result.id >> 1, fault, result);
+    if (padding) {
+      padding_on_nic_ = false;
+    } else {
+      (receive ? receive_ : send_).tracker.Complete(result.id >> 1, fault, result);
+    }
   }
   return static_cast<uint32_t>(*count);
 }
@@ -230,7 +274,8 @@ uint32_t RingPoller::PollCompletions() {
 uint32_t RingPoller::Report() {
   uint32_t work = 0;
   for (WorkQueue* queue : {&send_, &receive_}) {
-    work += queue->tracker.Report(context_.endpoint, queue->ring, *queue_, context_.stats);
+    work +=
+        queue->tracker.Report(context_.endpoint, queue->ring, *completion_ring_, context_.stats);
   }
   if (framing_ == Framing::kGarbled && send_.tracker.size() + receive_.tracker.size() == 0 &&
       completion_ring_->Push(
@@ -243,12 +288,12 @@ uint32_t RingPoller::Report() {
   return work;
 }
 
-void RingPoller::Fail(Fault fault, const std::string& detail) {
-  if (std::exchange(state_, State::kFailed) != State::kFailed) context_.on_failure(fault, detail);
+void RingPoller::Fail(const Failure& failure) {
+  if (std::exchange(state_, State::kFailed) != State::kFailed) context_.on_failure(failure);
 }
 
 void RingPoller::FailUnless(const absl::Status& device_status) {
-  if (!device_status.ok()) Fail(Fault::kDevice, std::string(device_status.message()));
+  if (!device_status.ok()) Fail({Fault::kDevice, std::string(device_status.message())});
 }
 
 bool RingPoller::UsesRevokedLease() const {
@@ -256,6 +301,7 @@ bool RingPoller::UsesRevokedLease() const {
 }
 
 void RingPoller::FlushAll() {
+  padding_on_nic_ = false;
   for (WorkQueue* queue : {&send_, &receive_}) {
     queue->tracker.FlushAll();
     queue->flush_until = queue->ring.next() + queue->ring.Waiting().value_or(0);

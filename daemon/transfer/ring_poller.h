@@ -2,6 +2,7 @@
 #define RDMAREG_DAEMON_TRANSFER_RING_POLLER_H_
 
 #include <array>
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -12,6 +13,7 @@
 #include "daemon/device/domain.h"
 #include "daemon/memory/lease_table.h"
 #include "daemon/transfer/message.h"
+#include "daemon/transfer/psn_history.h"
 #include "daemon/transfer/ring_thread.h"
 #include "daemon/transfer/rings.h"
 #include "daemon/transfer/work_tracker.h"
@@ -22,6 +24,12 @@ namespace rdmareg {
 // to a ring thread, or while paused to whoever paused it. Nothing in it blocks.
 class RingPoller final : public RingThread::Task {
  public:
+  struct Failure {
+    proto::Fault fault;
+    std::string detail;
+    bool refusal = false;  // One side's NIC refused the other's request.
+  };
+
   // All that it refers to outlives the poller.
   struct Context {
     uint64_t endpoint;
@@ -30,12 +38,14 @@ class RingPoller final : public RingThread::Task {
     CompletionQueue& completions;
     const LeaseTable& leases;
     TenantStats& stats;
+    SendSequence& sequence;
+    const std::atomic<bool>& client_ended;  // Once it is set, nothing is taken or reported.
     MessageRules rules;
     uint32_t send_depth;
     uint32_t receive_depth;
     // Told of the first failure, before the client is. It is to take the queue pair's work away and
     // call FlushAll(), from another thread.
-    std::function<void(proto::Fault, const std::string& detail)> on_failure;
+    std::function<void(const Failure&)> on_failure;
   };
 
   enum class State : uint8_t {
@@ -53,11 +63,15 @@ class RingPoller final : public RingThread::Task {
   void Wake() override;
 
   void set_state(State state) { state_ = state; }
-  bool on_nic() const { return send_.tracker.on_nic() || receive_.tracker.on_nic(); }
+  bool sends_on_nic() const { return padding_on_nic_ || send_.tracker.on_nic(); }
+  bool on_nic() const { return sends_on_nic() || receive_.tracker.on_nic(); }
   bool UsesRevokedLease() const;
 
   // Takes some of the NIC's completions, and returns how many.
   uint32_t PollCompletions();
+  // Lets the client have the completions that were held back after a flush, whose cause the
+  // endpoint had yet to learn.
+  void ResumeReports() { holding_reports_ = false; }
   // The queue pair has been reset: flushes what it had and what is waiting in the rings.
   void FlushAll();
 
@@ -74,6 +88,7 @@ class RingPoller final : public RingThread::Task {
   // A message that is the NIC's to carry out.
   struct Accepted {
     uint64_t number;
+    uint64_t bytes;
     const proto::Request& head;
     std::span<const Sge> local;
   };
@@ -81,13 +96,15 @@ class RingPoller final : public RingThread::Task {
   // Moves messages from a queue's ring to its tracker, and passes the good ones to `accept`.
   template <typename Accept>
   uint32_t TakeMessages(WorkQueue& queue, Accept accept);
-  proto::Fault Admit(const WorkQueue& queue, uint64_t position, proto::Fault parsed) const;
+  proto::Fault Admit(const WorkQueue& queue, uint64_t position, proto::Fault parsed);
   proto::Fault Translate(const proto::Request& piece, bool writes, LeaseUse& use, Sge& sge) const;
 
+  bool NeedsPadding() const;
+  uint32_t PostPadding();
   uint32_t PostSends();
   uint32_t PostReceives();
   uint32_t Report();
-  void Fail(proto::Fault fault, const std::string& detail = "");
+  void Fail(const Failure& failure);
   void FailUnless(const absl::Status& device_status);
 
   const Context context_;
@@ -96,6 +113,9 @@ class RingPoller final : public RingThread::Task {
   WorkQueue send_;
   WorkQueue receive_;
   State state_;
+  bool padding_on_nic_ = false;
+  proto::Fault padding_fault_ = proto::Fault::kNone;  // For the operation that waited behind it.
+  bool holding_reports_ = false;
   enum class Framing : uint8_t { kSound, kGarbled, kReported } framing_ = Framing::kSound;
 };
 

@@ -1,10 +1,20 @@
 #include "daemon/transfer/transfers.h"
 
+#include <pthread.h>
+
+#include <system_error>
 #include <utility>
 
 #include "daemon/support/error.h"
+#include "daemon/support/log.h"
 
 namespace rdmareg {
+namespace {
+
+// Well within the two seconds for which a peer repeats a request by default.
+constexpr absl::Duration kPollInterval = absl::Milliseconds(100);
+
+}  // namespace
 
 Transfers::Transfers() : directory_(std::make_shared<Directory>()) {}
 
@@ -27,18 +37,51 @@ absl::StatusOr<EndpointHold> Transfers::Create(std::shared_ptr<Tenant> tenant,
   });
 }
 
+void Transfers::Release(EndpointHold endpoint) {
+  const std::weak_ptr<Endpoint> others = endpoint;
+  endpoint = nullptr;
+  endpoint = others.lock();
+  if (endpoint == nullptr) return;
+  endpoint->ServeUnattended();
+  if (!endpoint->PollUnattended()) return;
+
+  const absl::MutexLock lock(&mu_);
+  polling_ = true;
+  if (stopping_ || polling_thread_.joinable()) return;
+  try {
+    polling_thread_ = std::thread([this] { PollUnattended(); });
+  } catch (const std::system_error& error) {
+    Log(Severity::kWarning, "cannot start the thread that watches kept endpoints: %s",
+        error.what());
+  }
+}
+
+void Transfers::PollUnattended() {
+  pthread_setname_np(pthread_self(), "kept-endpoints");
+  const auto wanted = [this]() ABSL_SHARED_LOCKS_REQUIRED(mu_) { return polling_ || stopping_; };
+  const absl::MutexLock lock(&mu_);
+  while (true) {
+    mu_.Await(absl::Condition(&wanted));
+    if (mu_.AwaitWithTimeout(absl::Condition(&stopping_), kPollInterval)) return;
+    polling_ = false;
+    for (const std::shared_ptr<Endpoint>& endpoint : All()) polling_ |= endpoint->PollUnattended();
+  }
+}
+
+void Transfers::BeginShutdown() {
+  for (const std::shared_ptr<Endpoint>& endpoint : All()) endpoint->NoteClientEnded();
+  std::thread thread;
+  {
+    const absl::MutexLock lock(&mu_);
+    stopping_ = true;
+    thread.swap(polling_thread_);
+  }
+  if (thread.joinable()) thread.join();
+}
+
 void Transfers::OnDeviceEvent(const DeviceEvent& event) {
-  using Kind = DeviceEvent::Kind;
   for (const std::shared_ptr<Endpoint>& endpoint : All()) {
-    if (&endpoint->device() != event.device.get()) continue;
-    if (event.kind == Kind::kFatal || event.kind == Kind::kRemoved) {
-      endpoint->Fail(MakeError(Reason::kDevice, event.what));
-    } else if (event.kind == Kind::kQueuePairError && event.queue_pair_tag == endpoint->id()) {
-      endpoint->Fail(MakeError(Reason::kPeer, event.what));
-    } else if (event.kind == Kind::kAddressChange) {
-      endpoint->CheckAddress();
-    }
-    // A port that goes down fails nothing by itself: RC rides out a short outage.
+    if (&endpoint->device() == event.device.get()) endpoint->OnDeviceEvent(event);
   }
 }
 

@@ -3,6 +3,7 @@
 
 #include <map>
 #include <memory>
+#include <thread>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -20,10 +21,17 @@ using EndpointHold = std::shared_ptr<Endpoint>;
 class Transfers {
  public:
   Transfers();
+  ~Transfers() { BeginShutdown(); }
 
   // May block in the driver. `domain` is on the device of the settings' route.
   absl::StatusOr<EndpointHold> Create(std::shared_ptr<Tenant> tenant,
                                       std::shared_ptr<Domain> domain, EndpointSettings settings);
+
+  // Lets go of a hold whose client has detached. That closes the endpoint, which may block, unless
+  // something else keeps it to serve its peer.
+  void Release(EndpointHold endpoint) ABSL_LOCKS_EXCLUDED(mu_);
+  // Call it before the first client is ended, whose teardown could fail another's operations.
+  void BeginShutdown() ABSL_LOCKS_EXCLUDED(mu_);
 
   // These never block.
   void OnDeviceEvent(const DeviceEvent& event);
@@ -39,9 +47,16 @@ class Transfers {
   };
 
   std::vector<std::shared_ptr<Endpoint>> All() const;
+  void PollUnattended() ABSL_LOCKS_EXCLUDED(mu_);
 
   const std::shared_ptr<Directory> directory_;
   RingThreads threads_;
+
+  absl::Mutex mu_;
+  bool stopping_ ABSL_GUARDED_BY(mu_) = false;
+  bool polling_ ABSL_GUARDED_BY(mu_) = false;
+  // Started for the first kept endpoint on a NIC that has no event for a refusal.
+  std::thread polling_thread_ ABSL_GUARDED_BY(mu_);
 };
 
 }  // namespace rdmareg

@@ -158,6 +158,51 @@ def test_a_link_flap_gives_events_and_an_error_and_then_endpoints_connect_again(
         assert target.memory == 2 * pattern(8)
 
 
+def test_a_short_link_flap_is_not_blamed_on_the_peer(rxe1, start_daemon):
+    daemons = [start_daemon(devices=[name]) for name in ("rxe0", rxe1)]
+    with connect(daemons[0]) as sender, connect(daemons[1]) as receiver:
+        a, _b = pair(sender, receiver)
+        source, target = filled(sender, 4 << 20), canaries(receiver, 4 << 20, "w")
+        writes = [a.write(source, target.remote()) for _ in range(60)]
+        ip("link set rdma1 down")
+        try:
+            wait_until(lambda: "port_down" in (event.kind for event in sender.process_events()))
+        finally:
+            ip("link set rdma1 up")
+        try:
+            writes[-1].wait()
+        except Error:  # rxe gives up if the link goes while it is sending.
+            failure = a.query().failure
+            assert "lost its link" in failure.message or "did not answer" in failure.message
+        else:
+            assert target.memory == source.memory
+        wait_until(lambda: "192.0.2.2" in receiver.devices()[0].ports[0].addresses)
+
+
+def test_two_daemons_connect_again_one_sidedly_and_then_together(rxe1, start_daemon):
+    daemons = [start_daemon(devices=[name]) for name in ("rxe0", rxe1)]
+    with connect(daemons[0]) as sender, connect(daemons[1]) as receiver:
+        a, b = pair(sender, receiver)
+        size = 1 << 20
+        target = canaries(receiver, size, "w")
+        for seed, again in enumerate([[], [(a, b)], [(b, a), (a, b)], [(a, b), (b, a)]]):
+            for one, other in again:
+                one.connect(other.address)
+            a.write(filled(sender, size, seed), target.remote()).wait()
+            assert target.memory == pattern(size, seed)
+
+
+def test_a_plain_peer_loses_nothing_when_only_we_connect_again(client, peer):
+    endpoint, ours = client.endpoint(**PATIENT), peer.open()
+    theirs = endpoint.address
+    peer.connect(theirs.gid, theirs.qp_number, theirs.psn, theirs.mtu)
+    for seed in (1, 2, 3):
+        endpoint.connect(Address(ours.gid, ours.qpn, ours.psn, ours.mtu))
+        peer.receive(0, 5000)
+        endpoint.send(filled(client, 5000, seed)).wait()
+        assert peer.received().length == 5000 and peer.memory[:5000] == pattern(5000, seed)
+
+
 DIRECT = "[defaults]\ndirect = true"
 
 

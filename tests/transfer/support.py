@@ -72,3 +72,10 @@ def fails(reason, match=""):
         assert error.reason == reason and re.search(match, error.message), error
     else:
         pytest.fail(f"nothing failed as {reason}")
+
+
+def send_past_half_of_the_psns(client, endpoint):
+    """For an MTU of 256."""
+    source, target = client.allocate(1 << 20), client.allocate(1 << 20, "w")
+    for write in [endpoint.write(source, target.remote()) for _ in range(2049)]:
+        write.wait()

@@ -7,6 +7,7 @@
 #include <list>
 #include <thread>
 
+#include "absl/synchronization/notification.h"
 #include "daemon/device/soft/soft_device.h"
 #include "daemon/support/error.h"
 #include "daemon/transfer/client_endpoints.h"
@@ -198,6 +199,128 @@ TEST(RingThread, AClientWithManyBusyEndpointsGetsNoMoreTurnsAndKeepsNobodyAsleep
   thread->Remove(modest);
   thread->Remove(sleeper);
   EXPECT_GE(modest.turns, greedy_turns);
+}
+
+TEST(PsnHistory, GivesPaddingForEachPeerUntilEitherDirectionHasGoneTooFar) {
+  const EndpointAddress peer = {.gid = Ip("10.0.0.2"), .qp_number = 9, .psn = kPsnMask, .epoch = 1};
+  const auto after = [&](SendSequence sent, std::optional<uint32_t> expected, bool refusal) {
+    PsnHistory history;
+    history.Record(peer, sent, expected, refusal);
+    EXPECT_EQ(*history.PaddingFor({.gid = Ip("10.0.0.3"), .qp_number = 9}), 0);
+    return history.PaddingFor(peer);
+  };
+  EXPECT_EQ(*after({.posted = 7}, 5, false), 7);
+  EXPECT_EQ(*after({.posted = 7}, 5, true), 7);
+  EXPECT_EQ(*after({.posted = 2, .padded_to = 7}, 5, false), 7);
+  EXPECT_EQ(*after({.posted = kMaxRewind}, kMaxRewind - 1, false), kMaxRewind);
+  EXPECT_EQ(ReasonOf(after({.posted = kMaxRewind + 1}, 5, false).status()), Reason::kStale);
+  EXPECT_EQ(ReasonOf(after({}, kMaxRewind, false).status()), Reason::kStale);
+  EXPECT_EQ(ReasonOf(after({}, std::nullopt, false).status()), Reason::kStale);
+  EXPECT_EQ(*after({.posted = kMaxRewind + 1}, kMaxRewind, true), 0);
+}
+
+// One endpoint, whose device's events the test delivers by hand.
+class DeviceEvents : public testing::Test {
+ protected:
+  DeviceEvents() {
+    std::vector<UniqueFd> fds;
+    const QueueId queue = client.CreateQueue(0, fds).value();
+    fds = client.Adopt(endpoint, queue).value();
+    rings = Mapping::Map(fds[0].get(), 0, PageSize(), PROT_READ | PROT_WRITE);
+    doorbell = std::move(fds[1]);
+    Connect();
+  }
+  ~DeviceEvents() override { AwaitWorkers(); }
+
+  static void AwaitWorkers() { EXPECT_TRUE(Workers::AwaitAllIdle(absl::Now() + absl::Minutes(1))); }
+
+  void Connect() {
+    const EndpointAddress address = endpoint->Describe().address;
+    ASSERT_TRUE(peer->Reset().ok());
+    ASSERT_TRUE(
+        peer->Connect({.remote_gid = address.gid, .remote_queue_pair = address.qp_number}).ok());
+    ASSERT_TRUE(endpoint->Connect({.gid = address.gid, .qp_number = peer->number()}).ok());
+  }
+
+  void WriteWithABadKey() {
+    char byte = 0;
+    const auto start = reinterpret_cast<uintptr_t>(&byte);
+    const MemoryRegion region = domain->RegisterHost(&byte, 1, start, 0, false).value();
+    const Sge source = {start, 1, region.lkey()};
+    const SendRequest write = {.local = {&source, 1}};
+    ASSERT_EQ(peer->PostSend({&write, 1}).count, 1);
+  }
+
+  // The NIC flushes it if the queue pair is in error.
+  void PostAWrite() {
+    auto* const header = rings.As<proto::EndpointHeader>();
+    proto::SlotsAfter<proto::Request>(header)->Store({.opcode = proto::Opcode::kWrite});
+    header->send.tail = 1;
+    eventfd_write(doorbell.get(), 1);
+  }
+
+  void DeliverEvents() {
+    for (const DeviceEvent& event : nic->TakeEvents()) transfers.OnDeviceEvent(event);
+    AwaitWorkers();
+  }
+
+  bool Failed() const { return endpoint->Describe().state == EndpointState::kFailed; }
+  std::string Cause() const { return std::string(endpoint->Describe().failure.message()); }
+
+  const std::shared_ptr<Tenant> tenant = std::make_shared<Tenant>(
+      "red", TenantPolicy{}, std::make_shared<Quota>("the host", DefaultHostLimits()));
+  const std::shared_ptr<SoftDevice> nic = SoftDevice::Create("soft0").value();
+  const std::shared_ptr<Domain> domain = nic->CreateDomain().value();
+  const std::shared_ptr<CompletionQueue> completions = domain->CreateCompletionQueue(8).value();
+  const std::unique_ptr<QueuePair> peer =
+      domain->CreateQueuePair({Transport::kRc, completions, completions}).value();
+  const LeaseTable leases;
+  Transfers transfers;
+  const EndpointHold endpoint =
+      transfers.Create(tenant, domain, ChooseSettings({}, {}, {nic}).value()).value();
+  ClientEndpoints client{transfers, tenant, 1, leases, nullptr};
+  Mapping rings;
+  UniqueFd doorbell;
+};
+
+TEST_F(DeviceEvents, AQueuePairErrorFailsItsOwnConnectionAndNoLaterOne) {
+  WriteWithABadKey();
+  Connect();
+  DeliverEvents();
+  EXPECT_FALSE(Failed());
+
+  WriteWithABadKey();
+  DeliverEvents();
+  EXPECT_TRUE(Failed());
+  EXPECT_NE(Cause().find("refused a peer's write"), std::string::npos) << Cause();
+}
+
+TEST_F(DeviceEvents, AFlushIsBlamedOnALinkThatWasLost) {
+  WriteWithABadKey();  // Stands in for a driver that gives up, so its event is dropped.
+  nic->TakeEvents();
+  nic->SetLink(false);
+  nic->SetLink(true);
+  DeliverEvents();
+  EXPECT_FALSE(Failed());
+  PostAWrite();
+  ASSERT_TRUE(Eventually([&] { return Failed(); }));
+  EXPECT_EQ(ReasonOf(endpoint->Describe().failure), Reason::kDevice);
+  EXPECT_NE(Cause().find("lost its link"), std::string::npos) << Cause();
+}
+
+TEST_F(DeviceEvents, AFlushThatComesBeforeItsEventTakesTheEventsCause) {
+  // With every worker busy, the wait for the event cannot end before the test has delivered it.
+  absl::Notification delivered;
+  for (int i = 0; i < Workers::kMaxThreads; ++i) {
+    tenant->workers().Post([&] { delivered.WaitForNotification(); });
+  }
+  nic->Break();
+  PostAWrite();
+  EXPECT_TRUE(Eventually([&] { return Failed(); }));
+  for (const DeviceEvent& event : nic->TakeEvents()) transfers.OnDeviceEvent(event);
+  delivered.Notify();
+  AwaitWorkers();
+  EXPECT_EQ(Cause(), "soft0 has had a fatal error");
 }
 
 TEST(ClientEndpoints, AHeldEndpointOutlivesItsClientAndGoesToOneOtherAtATime) {
