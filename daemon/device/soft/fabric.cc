@@ -3,8 +3,10 @@
 #include <pthread.h>
 
 #include <random>
+#include <system_error>
 
 #include "absl/time/clock.h"
+#include "daemon/support/log.h"
 
 namespace rdmareg {
 
@@ -47,10 +49,16 @@ void Fabric::AdvanceAll() {
   for (const auto& [number, node] : nodes_) node->Advance();
 }
 
-void Fabric::AdvanceAt(absl::Time time, Node* node) {
-  if (!timer_.joinable()) timer_ = std::thread([this] { RunTimers(); });
+bool Fabric::AdvanceAt(absl::Time time, Node* node) {
+  try {
+    if (!timer_.joinable()) timer_ = std::thread([this] { RunTimers(); });
+  } catch (const std::system_error& error) {
+    Log(Severity::kWarning, "soft cannot start its timer, so it will not retry: %s", error.what());
+    return false;
+  }
   const auto added = timers_.emplace(time, node).first;
   if (added == timers_.begin()) changed_.Signal();
+  return true;
 }
 
 void Fabric::RunTimers() {

@@ -41,7 +41,8 @@ class Fabric {
   Node* Find(uint32_t number) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu);
 
   void AdvanceAll() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu);
-  void AdvanceAt(absl::Time time, Node* node) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu);
+  // Returns false if there is no thread to do it.
+  bool AdvanceAt(absl::Time time, Node* node) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu);
   void Cancel(absl::Time time, Node* node) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu) {
     timers_.erase({time, node});
   }

@@ -204,9 +204,7 @@ bool SoftQueuePair::Retry(WorkStatus retry_cause) {
       deadline_ = now + absl::Microseconds(RnrDelay(Peer()->connection_.rnr_timer)) * c.rnr_retries;
     }
   }
-  if (now >= deadline_) return false;
-  device_.fabric().AdvanceAt(deadline_, this);
-  return true;
+  return now < deadline_ && device_.fabric().AdvanceAt(deadline_, this);
 }
 
 void SoftQueuePair::StopRetrying() {
