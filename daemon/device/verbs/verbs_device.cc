@@ -1,15 +1,220 @@
 #include "daemon/device/verbs/verbs_device.h"
 
+#include <endian.h>
+#include <fcntl.h>
+#include <net/if.h>
+#include <sys/stat.h>
+
+#include <algorithm>
 #include <cerrno>
+#include <cstring>
 #include <utility>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "daemon/device/verbs/query.h"
+#include "absl/strings/strip.h"
+#include "base/mapping.h"
+#include "daemon/device/sysfs.h"
+#include "daemon/device/topology.h"
 #include "daemon/device/verbs/verbs_domain.h"
 #include "daemon/support/error.h"
 
 namespace rdmareg {
 namespace {
+
+absl::StatusOr<Verbs<ibv_context>> OpenContext(ibv_device* device) {
+  Verbs<ibv_context> context(ibv_open_device(device));
+  if (context) return context;
+  const int error = errno;
+  const char* remedy = "";
+  if (error == EACCES) remedy = " (this user needs read and write access to it)";
+  if (error == EPERM) remedy = " (a device cgroup may forbid it)";
+  if (error == ENOENT) remedy = " (a container must be given the device node)";
+  return SystemError(Reason::kDevice, error,
+                     absl::StrCat("cannot open /dev/infiniband/", device->dev_name, remedy));
+}
+
+// libibverbs does not name its providers, but the kernel driver's name is close.
+std::string ProviderOf(const ibv_device& device, const ibv_device_attr& attributes) {
+  constexpr uint32_t kRxeVendor = 0xffffff;
+  if (attributes.vendor_id == kRxeVendor) return "rxe";
+  const std::string driver = LinkName(absl::StrCat(device.ibdev_path, "/device/driver"));
+  if (driver.empty()) return "unknown";
+  if (driver == "bnxt_en") return "bnxt_re";
+  if (driver == "ice" || driver == "i40e") return "irdma";
+  return std::string(absl::StripSuffix(driver.substr(0, driver.find('.')), "_core"));
+}
+
+// Only a kernel and provider that know the call get as far as looking at the descriptor.
+bool TakesDmaBufs(ibv_pd* pd) {
+  return ibv_reg_dmabuf_mr(pd, 0, PageSize(), 0, -1, IBV_ACCESS_LOCAL_WRITE) == nullptr &&
+         errno != EOPNOTSUPP && errno != EPROTONOSUPPORT && errno != ENOSYS && errno != ENOTTY;
+}
+
+bool SameFile(int a, int b) {
+  struct stat first {};
+  struct stat second {};
+  return fstat(a, &first) == 0 && fstat(b, &second) == 0 && first.st_dev == second.st_dev &&
+         first.st_ino == second.st_ino;
+}
+
+bool CanBeImported(ibv_device* device) {
+  const auto scratch = OpenContext(device);
+  if (!scratch.ok()) return false;
+  const int copy = fcntl((*scratch)->cmd_fd, F_DUPFD_CLOEXEC, 0);
+  if (copy < 0) return false;
+  const Verbs<ibv_context> imported(ibv_import_device(copy));
+  // Whether a failed import has closed the descriptor depends on how far it got.
+  if (!imported && SameFile(copy, (*scratch)->cmd_fd)) close(copy);
+  return imported != nullptr;
+}
+
+absl::StatusOr<ibv_device_attr> QueryDevice(ibv_context* context) {
+  ibv_device_attr attributes{};
+  const int error = ErrnoOf(ibv_query_device(context, &attributes));
+  if (error != 0) return SystemError(Reason::kDevice, error, "cannot query the device");
+  return attributes;
+}
+
+absl::StatusOr<ibv_port_attr> QueryPort(ibv_context* context, int number) {
+  ibv_port_attr attributes{};
+  const int error = ErrnoOf(ibv_query_port(context, number, &attributes));
+  if (error == 0) return attributes;
+  return SystemError(Reason::kDevice, error, absl::StrCat("cannot query port ", number));
+}
+
+std::vector<uint16_t> QueryPkeys(ibv_context* context, int port, int size) {
+  std::vector<uint16_t> pkeys(size);
+  for (int i = 0; i < size; ++i) {
+    __be16 pkey = 0;
+    if (ibv_query_pkey(context, port, i, &pkey) == 0) pkeys[i] = be16toh(pkey);
+  }
+  while (!pkeys.empty() && pkeys.back() == 0) pkeys.pop_back();
+  return pkeys;
+}
+
+GidEntry Convert(const ibv_gid_entry& entry) {
+  GidEntry result{.index = entry.gid_index, .type = GidType::kInfiniBand};
+  std::memcpy(result.gid.bytes.data(), entry.gid.raw, sizeof(entry.gid.raw));
+  if (entry.gid_type == IBV_GID_TYPE_ROCE_V1) result.type = GidType::kRoceV1;
+  if (entry.gid_type == IBV_GID_TYPE_ROCE_V2) result.type = GidType::kRoceV2;
+  std::array<char, IF_NAMESIZE> name{};
+  if (entry.ndev_ifindex != 0 && if_indextoname(entry.ndev_ifindex, name.data()) != nullptr) {
+    result.interface = name.data();
+  }
+  return result;
+}
+
+// For a port whose GIDs name no interface: IPoIB, or RoCE with its interface down.
+std::string InterfaceOf(const ibv_device& device, int port) {
+  if (auto parent = ReadAttribute(absl::StrCat(device.ibdev_path, "/parent"))) return *parent;
+  const std::string net = absl::StrCat(device.ibdev_path, "/device/net/");
+  for (const std::string& name : ListDirectory(net)) {
+    if (ReadAttribute(net + name + "/dev_port") == absl::StrCat(port - 1)) return name;
+  }
+  return "";
+}
+
+// The kernel gives "400 Gb/sec (4X NDR)". Older libibverbs has no field for the fastest rates.
+uint32_t SpeedOf(const ibv_device& device, int port) {
+  const std::string rate =
+      ReadAttribute(absl::StrCat(device.ibdev_path, "/ports/", port, "/rate")).value_or("");
+  double gigabits = 0;
+  if (!absl::SimpleAtod(rate.substr(0, rate.find(' ')), &gigabits)) return 0;
+  return static_cast<uint32_t>(gigabits * 1000);
+}
+
+absl::StatusOr<Verbs<ibv_pd>> AllocatePd(ibv_context* context) {
+  Verbs<ibv_pd> pd(ibv_alloc_pd(context));
+  if (pd) return pd;
+  const int error = errno;
+  return SystemError(
+      Reason::kDevice, error,
+      absl::StrCat("cannot allocate a protection domain on ", context->device->name));
+}
+
+// Tries what cannot be asked, so success also shows that a domain can be allocated.
+absl::StatusOr<DeviceCaps> QueryCaps(ibv_context* context) {
+  ASSIGN_OR_RETURN(const ibv_device_attr nic, QueryDevice(context));
+  ASSIGN_OR_RETURN(const ibv_port_attr port, QueryPort(context, 1));
+  ASSIGN_OR_RETURN(const Verbs<ibv_pd> pd, AllocatePd(context));
+  const auto count = [](int value) { return static_cast<uint32_t>(std::max(value, 0)); };
+  const auto depth = [](int value) { return static_cast<uint8_t>(std::clamp(value, 0, 255)); };
+  DeviceCaps caps{
+      .provider = ProviderOf(*context->device, nic),
+      .firmware = std::string(nic.fw_ver, strnlen(nic.fw_ver, sizeof(nic.fw_ver))),
+      .guid = be64toh(nic.sys_image_guid != 0 ? nic.sys_image_guid : nic.node_guid),
+      .dmabuf = TakesDmaBufs(pd.get()),
+      .direct = CanBeImported(context->device),
+      .atomics = nic.atomic_cap != IBV_ATOMIC_NONE,
+      .refusal_events = ProviderOf(*context->device, nic) != "rxe",
+      .max_region_bytes = nic.max_mr_size,
+      .max_regions = count(nic.max_mr),
+      .max_queue_depth = count(nic.max_qp_wr),
+      .max_completions = count(nic.max_cqe),
+      .max_sges = count(nic.max_sge),
+      // Drivers with no separate limit for reads leave it at 0.
+      .max_read_sges =
+          count(nic.max_sge_rd > 0 ? std::min(nic.max_sge_rd, nic.max_sge) : nic.max_sge),
+      .max_message_bytes = port.max_msg_sz,
+      .max_reads_out = depth(nic.max_qp_init_rd_atom),
+      .max_reads_in = depth(nic.max_qp_rd_atom),
+  };
+
+  // A subfunction's parent is not on the PCI bus, but its grandparent is.
+  for (const char* parent : {"/device", "/device/.."}) {
+    const std::string path = absl::StrCat(context->device->ibdev_path, parent);
+    const auto address = CanonicalPciAddress(LinkName(path));
+    if (!address) continue;
+    caps.pci_address = *address;
+    if (!absl::SimpleAtoi(ReadAttribute(path + "/numa_node").value_or(""), &caps.numa_node)) {
+      caps.numa_node = -1;
+    }
+    break;
+  }
+  // Some kernels give Soft-RoCE the PCI address of its Ethernet card.
+  caps.gpudirect = caps.dmabuf && !caps.pci_address.empty() && caps.provider != "rxe";
+  return caps;
+}
+
+absl::StatusOr<std::vector<Port>> QueryPorts(ibv_context* context) {
+  ASSIGN_OR_RETURN(const ibv_device_attr nic, QueryDevice(context));
+  std::vector<Port> ports;
+  size_t table_size = 1;
+  for (int number = 1; number <= nic.phys_port_cnt; ++number) {
+    ASSIGN_OR_RETURN(const ibv_port_attr port, QueryPort(context, number));
+    table_size += port.gid_tbl_len;
+    ports.push_back({
+        .number = static_cast<uint8_t>(number),
+        .active = port.state == IBV_PORT_ACTIVE || port.state == IBV_PORT_ACTIVE_DEFER,
+        .link_layer = port.link_layer == IBV_LINK_LAYER_ETHERNET ? LinkLayer::kEthernet
+                                                                 : LinkLayer::kInfiniBand,
+        .mtu = 128U << port.active_mtu,
+        .speed_mbps = SpeedOf(*context->device, number),
+        .lid = port.lid,
+        .needs_grh = (port.flags & IBV_QPF_GRH_REQUIRED) != 0,
+        .pkeys = QueryPkeys(context, number, port.pkey_tbl_len),
+    });
+  }
+
+  // One call gives the filled entries of all ports, wherever the holes are.
+  std::vector<ibv_gid_entry> table(table_size);
+  const ssize_t filled = ibv_query_gid_table(context, table.data(), table.size(), 0);
+  if (filled < 0) {
+    return SystemError(Reason::kDevice, static_cast<int>(-filled), "cannot read the GID table");
+  }
+  for (const ibv_gid_entry& entry : std::span(table).first(filled)) {
+    // An InfiniBand port fills unused entries with the subnet's prefix.
+    const bool unused = entry.gid_type == IBV_GID_TYPE_IB && entry.gid.global.interface_id == 0;
+    if (unused || entry.port_num - 1 >= ports.size()) continue;
+    ports[entry.port_num - 1].gids.push_back(Convert(entry));
+  }
+  for (Port& port : ports) {
+    if (!port.gids.empty()) port.interface = port.gids.front().interface;
+    if (port.interface.empty()) port.interface = InterfaceOf(*context->device, port.number);
+  }
+  return ports;
+}
 
 const char* QueuePairErrorText(ibv_event_type type) {
   switch (type) {
