@@ -1,15 +1,205 @@
-#include <CLI/CLI.hpp>
-#include <cstdlib>
+#include <sys/resource.h>
+#include <sys/signalfd.h>
+#include <sys/socket.h>
 
+#include <CLI/CLI.hpp>
+#include <cerrno>
+#include <csignal>
+#include <cstdlib>
+#include <memory>
+#include <string>
+
+#include "absl/status/status.h"
 #include "absl/synchronization/mutex.h"
+#include "absl/time/clock.h"
 #include "base/printable.h"
 #include "base/version.h"
-#include "daemon/service/daemon.h"
+#include "daemon/admin/admin_server.h"
+#include "daemon/admin/configurator.h"
+#include "daemon/admin/declarations.h"
+#include "daemon/api/services.h"
+#include "daemon/io/listener.h"
+#include "daemon/io/systemd.h"
+#include "daemon/names/restore.h"
+#include "daemon/rpc/grpc_support.h"
+#include "daemon/rpc/rpc_server.h"
+#include "daemon/rpc/socket_directories.h"
+#include "daemon/session/host.h"
+#include "daemon/support/error.h"
 #include "daemon/support/log.h"
+#include "daemon/support/random.h"
 #include "proto/frames.h"
 
 namespace rdmareg {
 namespace {
+
+struct DaemonOptions {
+  ConfigSource config;
+  std::string runtime_dir;
+};
+
+constexpr absl::Duration kShutdownLimit = absl::Seconds(20);
+
+// The hard limits are the operator's to set; the soft ones only protect old programs.
+void RaiseLimits() {
+  for (const auto resource : {RLIMIT_NOFILE, RLIMIT_MEMLOCK}) {
+    rlimit limit{};
+    getrlimit(resource, &limit);
+    limit.rlim_cur = limit.rlim_max;
+    setrlimit(resource, &limit);
+  }
+}
+
+// Threads inherit the mask, so these signals reach the daemon only through the result.
+absl::StatusOr<UniqueFd> TakeSignals() {
+  std::signal(SIGPIPE, SIG_IGN);
+  sigset_t signals;
+  sigemptyset(&signals);
+  for (const int number : {SIGTERM, SIGINT, SIGHUP}) sigaddset(&signals, number);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  UniqueFd fd(signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK));
+  if (!fd) return SystemError(Reason::kInternal, errno, "cannot take signals");
+  return fd;
+}
+
+void LogDevices(const DeviceSet& devices) {
+  for (const auto& device : devices.devices()) {
+    Log(Severity::kInfo, "using %s (%s, %s, %s dma-buf)", device->name(), device->caps().provider,
+        NameOf(device->health()), device->caps().dmabuf ? "with" : "without");
+  }
+  for (const SkippedDevice& device : devices.skipped()) {
+    Log(Severity::kWarning, "skipping %s: %s", device.name, device.why);
+  }
+}
+
+// Owns the daemon's parts, in the order in which they start.
+class Daemon {
+ public:
+  explicit Daemon(DaemonOptions options) : options_(std::move(options)) {}
+  ~Daemon() {
+    if (host_) Stop();
+  }
+
+  absl::Status Start() {
+    Inherited inherited = Inherited::Take();
+    RaiseLimits();
+    SetUpGrpc();
+    ASSIGN_OR_RETURN(signals_, TakeSignals());
+    ASSIGN_OR_RETURN(const Config config, options_.config.Load());  // Defaults follow the limits.
+    SetLogLevel(config.log_level);
+    ASSIGN_OR_RETURN(devices_, DeviceSet::Open(config.devices));
+    ASSIGN_OR_RETURN(lock_, LockRuntimeDirectory(options_.runtime_dir));
+    LogDevices(*devices_);
+
+    const uint64_t epoch = SecureRandom() | 1;  // Never 0, which a peer may take for "unset".
+    ASSIGN_OR_RETURN(loop_, EventLoop::Create());
+    ASSIGN_OR_RETURN(liveness_, Liveness::Create(epoch));
+    // NOLINTNEXTLINE(modernize-make-unique): it cannot make an aggregate in clang 14.
+    host_.reset(new Host{epoch, absl::Now(), *loop_, *liveness_, *devices_,
+                         Tenants(config.policy, *loop_, name_store_)});
+    devices_->Start([this](const DeviceEvent& event) { HandleDeviceEvent(*host_, event); });
+
+    Router router;
+    AddRegistryService(*host_, router);
+    AddEndpointsService(router);
+    AddNamesService(router);
+    ASSIGN_OR_RETURN(rpc_, RpcServer::Start(*host_, std::move(router)));
+
+    sockets_ = std::make_unique<SocketDirectories>(*host_, *rpc_, options_.runtime_dir);
+    RETURN_IF_ERROR(sockets_->OpenCommon(inherited.listeners));
+    RETURN_IF_ERROR(sockets_->FollowPolicy());
+    declarations_ = std::make_unique<Declarations>(*host_, *sockets_, options_.runtime_dir);
+    declarations_->Restore();
+
+    configurator_ = std::make_unique<Configurator>(*host_, options_.config,
+                                                   [this] { return sockets_->FollowPolicy(); });
+    RETURN_IF_ERROR(configurator_->Start(config));
+    ASSIGN_OR_RETURN(admin_, AdminServer::Start(*host_, *configurator_, *declarations_));
+    RestoreNames(std::move(inherited.stored), name_store_, *devices_,
+                 [this](const std::string& tenant) {
+                   const std::shared_ptr<TenantState> state = host_->tenants.FindOrAdd(tenant);
+                   return RestoreTarget{state->tenant, state->names, {state, &state->domains}};
+                 });
+    // Last, so that whoever can reach it can reach the other sockets too.
+    ASSIGN_OR_RETURN(admin_listener_, Listener::Open(*loop_, options_.runtime_dir + "/admin.sock",
+                                                     SOCK_STREAM, 0600, inherited.listeners));
+    RETURN_IF_ERROR(admin_listener_->Serve([this](UniqueFd fd) { AdmitOperator(std::move(fd)); }));
+    return loop_->Watch(signals_.get(), [this] { OnSignal(); });
+  }
+
+  void Run() {
+    Log(Severity::kInfo, "rdmaregd %s is ready in %s", RDMAREG_RELEASE, options_.runtime_dir);
+    NotifyManager("READY=1");
+    FeedWatchdog(*loop_);
+    loop_->Run();
+    NotifyManager("STOPPING=1");
+  }
+
+ private:
+  // The socket's mode says the same, but whoever activates the socket chooses that.
+  void AdmitOperator(UniqueFd socket) {
+    const absl::StatusOr<Peer> peer = ReadPeer(socket.get());
+    if (!peer.ok() || (peer->uid != 0 && peer->uid != geteuid())) {
+      return CloseRefused(std::move(socket));
+    }
+    admin_->Serve(std::move(socket));
+  }
+
+  void OnSignal() {
+    signalfd_siginfo signal{};
+    if (read(signals_.get(), &signal, sizeof signal) != sizeof signal) return;
+    if (signal.ssi_signo == SIGHUP) return configurator_->ReloadInBackground();
+    loop_->Stop();
+  }
+
+  void Stop() {
+    admin_listener_.reset();
+    admin_.reset();
+    sockets_.reset();
+    devices_->Stop();
+    host_->transfers.BeginShutdown();
+    for (const auto& client : host_->clients.All()) {
+      client->Disconnect(Error(Reason::kUnavailable, "the daemon has shut down; connect again"));
+    }
+    for (const auto& state : host_->tenants.All()) {
+      state->tenant->workers().Post([state] { state->names->Close(); });
+    }
+    AwaitWorkers();
+    rpc_.reset();
+    AwaitWorkers();  // For the clients that the last calls held.
+  }
+
+  // A worker that hangs still uses our parts, so they cannot be destroyed. The kernel frees all.
+  static void AwaitWorkers() {
+    if (Workers::AwaitAllIdle(absl::Now() + kShutdownLimit)) return;
+    Log(Severity::kError, "exiting while a call into a driver or file system still hangs");
+    StopBackgroundLog();
+    std::_Exit(EXIT_FAILURE);
+  }
+
+  const DaemonOptions options_;
+  UniqueFd signals_;
+  UniqueFd lock_;
+  std::unique_ptr<DeviceSet> devices_;
+  std::unique_ptr<EventLoop> loop_;
+  std::unique_ptr<Liveness> liveness_;
+  NameStore name_store_;
+  std::unique_ptr<Host> host_;
+  std::unique_ptr<RpcServer> rpc_;
+  std::unique_ptr<SocketDirectories> sockets_;
+  std::unique_ptr<Declarations> declarations_;
+  std::unique_ptr<Configurator> configurator_;
+  std::unique_ptr<AdminServer> admin_;
+  std::unique_ptr<Listener> admin_listener_;
+};
+
+// Serves until SIGTERM or SIGINT.
+absl::Status RunDaemon(const DaemonOptions& options) {
+  Daemon daemon(options);
+  RETURN_IF_ERROR(daemon.Start());
+  daemon.Run();
+  return absl::OkStatus();
+}
 
 void DeclareOptions(CLI::App& app, DaemonOptions& options) {
   ConfigSource& config = options.config;

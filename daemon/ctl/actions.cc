@@ -4,7 +4,7 @@
 #include "absl/strings/str_format.h"
 #include "base/printable.h"
 #include "daemon/ctl/call.h"
-#include "daemon/ctl/commands.h"
+#include "daemon/ctl/command.h"
 #include "daemon/ctl/output.h"
 #include "proto/admin.pb.h"
 

@@ -9,6 +9,7 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
+#include "daemon/ctl/command.h"
 #include "proto/frames.h"
 
 namespace CLI {  // NOLINT(readability-identifier-naming): CLI11's.
@@ -52,6 +53,16 @@ class Command {
 // Runs the subcommand that the arguments name, among those that `declare` adds. Returns the exit
 // status: 0, 1 for a failure, or 2 for wrong usage.
 int RunCommandLine(int argc, char** argv, const std::function<void(Command)>& declare);
+
+// The subcommands, by the file that holds them.
+void AddStatus(Command root);    // status, devices
+void AddListings(Command root);  // tenants, clients, regions, endpoints
+void AddNames(Command root);     // names, remove
+void AddTop(Command root);
+void AddDoctor(Command root);
+void AddTopo(Command root);
+void AddSelftest(Command root);
+void AddActions(Command root);  // revoke, drain, undrain, reload
 
 }  // namespace rdmareg::ctl
 

@@ -2,7 +2,7 @@
 #include <memory>
 
 #include "daemon/ctl/call.h"
-#include "daemon/ctl/commands.h"
+#include "daemon/ctl/command.h"
 #include "daemon/ctl/output.h"
 #include "daemon/ctl/table.h"
 #include "daemon/support/units.h"

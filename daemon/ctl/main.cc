@@ -1,4 +1,4 @@
-#include "daemon/ctl/commands.h"
+#include "daemon/ctl/command.h"
 
 namespace rdmareg::ctl {
 namespace {

@@ -12,7 +12,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
 #include "daemon/ctl/call.h"
-#include "daemon/ctl/commands.h"
+#include "daemon/ctl/command.h"
 #include "daemon/ctl/output.h"
 #include "daemon/ctl/table.h"
 #include "daemon/support/error.h"

@@ -1,7 +1,7 @@
 // rdmaregctl topo.
 #include <nlohmann/json.hpp>
 
-#include "daemon/ctl/commands.h"
+#include "daemon/ctl/command.h"
 #include "daemon/ctl/library.h"
 #include "daemon/ctl/output.h"
 #include "daemon/ctl/table.h"

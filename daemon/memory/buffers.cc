@@ -3,14 +3,56 @@
 #include <algorithm>
 #include <bit>
 #include <cerrno>
+#include <cstdint>
+#include <iterator>
 #include <utility>
 #include <vector>
 
+#include "absl/container/btree_map.h"
 #include "base/mapping.h"
-#include "daemon/memory/coverage.h"
 #include "daemon/support/error.h"
 
 namespace rdmareg {
+namespace {
+
+// Measures the union of ranges that may overlap. Ranges are half-open. Not thread-safe.
+class Coverage {
+ public:
+  // Returns how much of the range nothing covered before.
+  uint64_t Add(uint64_t begin, uint64_t end) { return Adjust(begin, end, +1); }
+  // Undoes one Add, and returns how much of the range nothing covers now.
+  uint64_t Remove(uint64_t begin, uint64_t end) { return Adjust(begin, end, -1); }
+
+ private:
+  uint64_t Adjust(uint64_t begin, uint64_t end, int step);
+  int64_t DepthBefore(uint64_t position) const;
+
+  // How many ranges cover each position from the key up to the next key.
+  absl::btree_map<uint64_t, int64_t> depths_;
+};
+
+uint64_t Coverage::Adjust(uint64_t begin, uint64_t end, int step) {
+  for (const uint64_t edge : {begin, end}) depths_.try_emplace(edge, DepthBefore(edge));
+
+  uint64_t changed = 0;
+  for (auto run = depths_.find(begin); run->first != end; ++run) {
+    const bool was_covered = run->second > 0;
+    run->second += step;
+    if (was_covered != (run->second > 0)) changed += std::next(run)->first - run->first;
+  }
+
+  for (const uint64_t edge : {begin, end}) {
+    if (depths_.at(edge) == DepthBefore(edge)) depths_.erase(edge);
+  }
+  return changed;
+}
+
+int64_t Coverage::DepthBefore(uint64_t position) const {
+  const auto next = depths_.lower_bound(position);
+  return next == depths_.begin() ? 0 : std::prev(next)->second;
+}
+
+}  // namespace
 
 // A mapping that the ranges within it share. A memfd is not mapped whole, since a few sparse ones
 // could then fill the daemon's address space.

@@ -24,7 +24,7 @@ Lease::Lease(std::shared_ptr<RegionCache> cache, Charge charge, Regions regions,
       charge_(std::move(charge)),
       regions_(std::move(regions)),
       terms_(terms),
-      companion_(std::move(owner.companion)),
+      attachment_(std::move(owner.attachment)),
       owner_(std::move(owner)) {}
 
 Lease::~Lease() { Drop().IgnoreError(); }
@@ -70,7 +70,7 @@ absl::Status Lease::Release(bool defer) {
 
 absl::Status Lease::Drop() {
   if ((state_.fetch_or(kClosed | kDropped) & kDropped) != 0) return absl::OkStatus();
-  const std::shared_ptr<void> companion = std::move(companion_);
+  const std::shared_ptr<LeaseAttachment> attachment = std::move(attachment_);
   return cache_->Detach(*this);
 }
 

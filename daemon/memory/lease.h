@@ -34,12 +34,18 @@ class LeaseHolder {
   virtual void EndRevokedOperations() = 0;
 };
 
+// Something of a higher layer that must last as long as a lease's keys, such as a hold on a name.
+class LeaseAttachment {
+ public:
+  virtual ~LeaseAttachment() = default;
+};
+
 struct LeaseOwner {
   std::weak_ptr<LeaseHolder> holder;
   uint64_t client = 0;  // 0 if no client holds it.
   std::string label;
   // Let go of when the lease is dropped, after its regions, on a thread that may block.
-  std::shared_ptr<void> companion{};
+  std::shared_ptr<LeaseAttachment> attachment{};
 };
 
 struct LeaseTerms {
@@ -119,7 +125,7 @@ class Lease : public std::enable_shared_from_this<Lease> {
   const Charge charge_;
   const Regions regions_;
   const LeaseTerms terms_;
-  std::shared_ptr<void> companion_;
+  std::shared_ptr<LeaseAttachment> attachment_;
   const LeaseOwner owner_;
   std::atomic<uint64_t> state_ = 0;
 };

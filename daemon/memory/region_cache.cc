@@ -1,6 +1,7 @@
 #include "daemon/memory/region_cache.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "absl/time/clock.h"
@@ -14,7 +15,7 @@ constexpr absl::Duration kSharedMissLimit = absl::Seconds(20);
 
 // Checks a request against the descriptor that came with it, before the cache can answer: a
 // read-only descriptor must not find a writable region. Fills in what the request implies.
-absl::Status Settle(const Source& source, LeaseRequest& request) {
+absl::Status ResolveRequest(const Source& source, LeaseRequest& request) {
   if ((request.access & ~kAllAccess) != 0) {
     return Error(Reason::kInvalid, "access %#x has unknown bits; use only those in %#x",
                  request.access, kAllAccess);
@@ -51,7 +52,7 @@ RegionCache::RegionCache(std::shared_ptr<Tenant> tenant)
 absl::StatusOr<std::shared_ptr<Lease>> RegionCache::Acquire(
     const Source& source, LeaseRequest request, std::span<const std::shared_ptr<Domain>> domains,
     LeaseOwner owner) {
-  RETURN_IF_ERROR(Settle(source, request));
+  RETURN_IF_ERROR(ResolveRequest(source, request));
   ASSIGN_OR_RETURN(Charge charge, tenant_->quota().Reserve(Resource::kLeases));
 
   Lease::Regions regions;
@@ -60,7 +61,7 @@ absl::StatusOr<std::shared_ptr<Lease>> RegionCache::Acquire(
         {domain.get(), source.id, request.access, request.relaxed}, request.offset, request.length};
     auto region = Hold(source, spec, request.sharing, domain);
     if (!region.ok()) {
-      LetGo(regions).IgnoreError();
+      ReleaseHolds(regions).IgnoreError();
       return region.status();
     }
     regions.push_back(*std::move(region));
@@ -105,14 +106,14 @@ absl::StatusOr<std::shared_ptr<const Region>> RegionCache::Hold(
 
   ++tenant_->stats().cache_misses;
   if (absl::Status made = region->Register(source, buffers_, *keys); !made.ok()) {
-    LetGo({region}).IgnoreError();
+    ReleaseHolds({region}).IgnoreError();
     return made;
   }
   tenant_->stats().CountRegistration(absl::ToInt64Microseconds(absl::Now() - region->since()));
 
   absl::MutexLock lock(&mu_);
   entries_.at(region->id()).state = RegionState::kLive;
-  settled_.SignalAll();
+  state_changed_.SignalAll();
   return region;
 }
 
@@ -129,7 +130,7 @@ absl::StatusOr<RegionCache::Entry*> RegionCache::AwaitHit(const RegionSpec& spec
                    "%s is still registering this range as region %d; try again later",
                    entry.region->device_name(), id);
     }
-    settled_.WaitWithDeadline(&mu_, deadline);
+    state_changed_.WaitWithDeadline(&mu_, deadline);
   }
   return nullptr;
 }
@@ -148,7 +149,7 @@ Quota& RegionCache::KeyQuota(const Device& device) {
   return *quota;
 }
 
-absl::Status RegionCache::LetGo(const Lease::Regions& regions) {
+absl::Status RegionCache::ReleaseHolds(const Lease::Regions& regions) {
   absl::Status result;
   for (const auto& held : regions) {
     std::shared_ptr<Region> unused;
@@ -160,19 +161,19 @@ absl::Status RegionCache::LetGo(const Lease::Regions& regions) {
       shareable_.Remove(*held);
       unused = entry.region;
     }
-    result.Update(Retire(*unused));
+    result.Update(Deregister(*unused));
   }
   return result;
 }
 
-absl::Status RegionCache::Retire(Region& region) {
+absl::Status RegionCache::Deregister(Region& region) {
   const absl::Status ended = region.Deregister();
   if (!ended.ok()) {
     Log(Severity::kError, "%s may still reach region %d of tenant %s: %s", region.device_name(),
         region.id(), tenant_->name(), ended.message());
   }
   absl::MutexLock lock(&mu_);
-  settled_.SignalAll();
+  state_changed_.SignalAll();
   if (ended.ok()) {
     entries_.erase(region.id());
     return ended;
@@ -202,7 +203,7 @@ absl::Status RegionCache::Detach(Lease& lease) {
     absl::MutexLock lock(&mu_);
     leases_.erase(&lease);
   }
-  return LetGo(lease.regions());
+  return ReleaseHolds(lease.regions());
 }
 
 std::vector<RegionCache::Listing> RegionCache::ListRegions() const {
@@ -231,6 +232,95 @@ size_t RegionCache::region_count() const {
 size_t RegionCache::lease_count() const {
   absl::MutexLock lock(&mu_);
   return leases_.size();
+}
+
+absl::Status RegionCache::Revoke(std::span<const RegionId> ids, const std::string& why,
+                                 absl::Time deadline) {
+  const std::vector<std::shared_ptr<Lease>> leases = BeginRevocation(ids);
+
+  std::set<std::shared_ptr<LeaseHolder>> holders;
+  for (const auto& lease : leases) {
+    const bool news = lease->MarkRevoked();
+    std::shared_ptr<LeaseHolder> holder = lease->owner().holder.lock();
+    if (!holder) continue;
+    if (news) holder->NoteRevoked(*lease, why);
+    holders.insert(std::move(holder));
+  }
+  for (const auto& holder : holders) holder->EndRevokedOperations();
+
+  for (const RegionId id : ids) RetryIfStuck(id);
+  // Another thread may be the one that deregisters, so the result is read from the regions.
+  for (const auto& lease : leases) lease->Drop().IgnoreError();
+  absl::Status result;
+  for (const RegionId id : ids) result.Update(AwaitEnd(id, deadline));
+  return result;
+}
+
+std::vector<std::shared_ptr<Lease>> RegionCache::BeginRevocation(std::span<const RegionId> ids) {
+  std::vector<std::shared_ptr<const Region>> revoked;
+  {
+    absl::MutexLock lock(&mu_);
+    for (const RegionId id : ids) {
+      const auto entry = entries_.find(id);
+      if (entry == entries_.end()) continue;
+      entry->second.revoked = true;
+      shareable_.Remove(*entry->second.region);
+      revoked.push_back(entry->second.region);
+    }
+    state_changed_.SignalAll();
+  }
+
+  for (const auto& region : revoked) {
+    ++tenant_->stats().revocations;
+    if (!tenant_->audit().Admit(AuditLog::Event::kRevocation)) continue;
+    tenant_->audit().Write(AuditLog::Event::kRevocation,
+                           {{"region", std::to_string(region->id())},
+                            {"device", region->device_name()},
+                            {"bytes", std::to_string(region->spec().length)}});
+  }
+
+  // No lease can join a revoked region, so this finds them all.
+  std::sort(revoked.begin(), revoked.end());
+  std::vector<std::shared_ptr<Lease>> leases = ListLeases();
+  std::erase_if(leases, [&](const std::shared_ptr<Lease>& lease) {
+    return std::none_of(lease->regions().begin(), lease->regions().end(), [&](const auto& region) {
+      return std::binary_search(revoked.begin(), revoked.end(), region);
+    });
+  });
+  return leases;
+}
+
+void RegionCache::RetryIfStuck(RegionId id) {
+  std::shared_ptr<Region> region;
+  {
+    absl::MutexLock lock(&mu_);
+    const auto entry = entries_.find(id);
+    if (entry == entries_.end() || entry->second.state != RegionState::kStuck) return;
+    entry->second.state = RegionState::kDeregistering;
+    region = entry->second.region;
+  }
+  Deregister(*region).IgnoreError();
+}
+
+absl::Status RegionCache::AwaitEnd(RegionId id, absl::Time deadline) {
+  absl::MutexLock lock(&mu_);
+  for (bool late = false;; late = state_changed_.WaitWithDeadline(&mu_, deadline)) {
+    const auto entry = entries_.find(id);
+    if (entry == entries_.end()) return absl::OkStatus();
+    const std::string& device = entry->second.region->device_name();
+    if (entry->second.state == RegionState::kStuck) {
+      return Error(Reason::kDevice,
+                   "%s refused to deregister region %d and may still reach it; revoke it again, or "
+                   "reset the device",
+                   device, id);
+    }
+    if (late) {
+      return Error(Reason::kTimeout,
+                   "a call into the driver of %s for region %d has not returned; the region ends "
+                   "when it does",
+                   device, id);
+    }
+  }
 }
 
 }  // namespace rdmareg

@@ -101,8 +101,8 @@ class RegionCache : public std::enable_shared_from_this<RegionCache> {
   absl::StatusOr<Entry*> AwaitHit(const RegionSpec& spec, Sharing sharing)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   Quota& KeyQuota(const Device& device) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
-  absl::Status LetGo(const Lease::Regions& regions) ABSL_LOCKS_EXCLUDED(mu_);
-  absl::Status Retire(Region& region) ABSL_LOCKS_EXCLUDED(mu_);
+  absl::Status ReleaseHolds(const Lease::Regions& regions) ABSL_LOCKS_EXCLUDED(mu_);
+  absl::Status Deregister(Region& region) ABSL_LOCKS_EXCLUDED(mu_);
 
   // Attach hands the caller's holds to a new lease, and Detach gives them up.
   absl::StatusOr<std::shared_ptr<Lease>> Attach(Charge charge, Lease::Regions regions,
@@ -111,7 +111,7 @@ class RegionCache : public std::enable_shared_from_this<RegionCache> {
   absl::Status Detach(Lease& lease) ABSL_LOCKS_EXCLUDED(mu_);
 
   // The steps of Revoke.
-  std::vector<std::shared_ptr<Lease>> Condemn(std::span<const RegionId> ids)
+  std::vector<std::shared_ptr<Lease>> BeginRevocation(std::span<const RegionId> ids)
       ABSL_LOCKS_EXCLUDED(mu_);
   void RetryIfStuck(RegionId id) ABSL_LOCKS_EXCLUDED(mu_);
   absl::Status AwaitEnd(RegionId id, absl::Time deadline) ABSL_LOCKS_EXCLUDED(mu_);
@@ -119,7 +119,7 @@ class RegionCache : public std::enable_shared_from_this<RegionCache> {
   const std::shared_ptr<Tenant> tenant_;
   Buffers buffers_;
   mutable absl::Mutex mu_;
-  absl::CondVar settled_;  // A region has left kRegistering or kDeregistering.
+  absl::CondVar state_changed_;  // A region has left kRegistering or kDeregistering.
   std::map<std::string, std::shared_ptr<Quota>> key_quotas_ ABSL_GUARDED_BY(mu_);
   absl::node_hash_map<RegionId, Entry> entries_ ABSL_GUARDED_BY(mu_);
   RegionIndex shareable_ ABSL_GUARDED_BY(mu_);

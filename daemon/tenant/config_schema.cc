@@ -1,17 +1,51 @@
 // Every key of the configuration file, and what it takes.
 #include "daemon/tenant/config_schema.h"
 
+#include <grp.h>
+#include <pwd.h>
+#include <sys/types.h>
+
 #include <algorithm>
+#include <cerrno>
 #include <limits>
 #include <map>
+#include <string>
+#include <vector>
 
+#include "absl/status/statusor.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "daemon/support/error.h"
-#include "daemon/tenant/accounts.h"
 
 namespace rdmareg {
 namespace {
+
+// A lookup may block: the host's database of users and groups can be on the network.
+template <typename Entry, typename Id, typename Lookup>
+absl::StatusOr<Id> FindAccount(const char* kind, const std::string& name, Lookup lookup,
+                               Id Entry::*id) {
+  // A group's entry lists all its members, so it has no bound.
+  for (std::vector<char> buffer(1024);; buffer.resize(2 * buffer.size())) {
+    Entry entry{};
+    Entry* found = nullptr;
+    const int error = lookup(name.c_str(), &entry, buffer.data(), buffer.size(), &found);
+    if (found != nullptr) return entry.*id;
+    if (error == ERANGE) continue;
+    if (error != 0 && error != ENOENT) {
+      return SystemError(Reason::kUnavailable, error, absl::StrFormat("cannot look up %s", name));
+    }
+    return Error(Reason::kNotFound, R"(expected a %s of this host or a number, not "%s")", kind,
+                 name);
+  }
+}
+
+absl::StatusOr<uid_t> FindUser(const std::string& name) {
+  return FindAccount("user", name, getpwnam_r, &passwd::pw_uid);
+}
+
+absl::StatusOr<gid_t> FindGroup(const std::string& name) {
+  return FindAccount("group", name, getgrnam_r, &group::gr_gid);
+}
 
 using Reader = ConfigValue::Reader;
 using Schema = ConfigValue::Schema;

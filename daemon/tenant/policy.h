@@ -4,6 +4,7 @@
 
 #include <sys/types.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -23,7 +24,9 @@ struct Choice {
 };
 
 struct TenantPolicy {
-  bool AllowsDevice(const std::string& name) const;
+  bool AllowsDevice(const std::string& name) const {
+    return devices.empty() || std::find(devices.begin(), devices.end(), name) != devices.end();
+  }
 
   Limits limits = DefaultTenantLimits();
   std::vector<std::string> devices;            // Empty allows all.

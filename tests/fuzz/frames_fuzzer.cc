@@ -6,8 +6,8 @@
 
 #include "absl/time/clock.h"
 #include "base/packet.h"
-#include "daemon/service/fd_socket.h"
-#include "daemon/service/http2_budget.h"
+#include "daemon/rpc/http2_budget.h"
+#include "daemon/session/fd_socket.h"
 #include "daemon/support/log.h"
 #include "proto/frames.h"
 #include "tests/fuzz/fuzz.h"
@@ -16,14 +16,6 @@ using namespace rdmareg;  // NOLINT(google-build-using-namespace)
 
 namespace {
 
-// Frames make no names.
-class NoKeeper : public NameKeeper {
-  void WakeBy(const std::shared_ptr<NameTable>& /*table*/,
-              NameClock::time_point /*when*/) override {}
-  bool Store(const NameVersion& /*version*/) override { return false; }
-  void Unstore(VersionId /*version*/) override {}
-};
-
 Host& StartHost() {
   SetLogLevel(Severity::kError);
   std::promise<Host*> started;
@@ -31,8 +23,8 @@ Host& StartHost() {
     const auto loop = EventLoop::Create().value();
     const auto liveness = Liveness::Create(1).value();
     const auto devices = DeviceSet::Open({"soft"}).value();
-    NoKeeper keeper;
-    Host host{1, absl::Now(), *loop, *liveness, *devices, Tenants(Policy{}, keeper)};
+    NameStore store;
+    Host host{1, absl::Now(), *loop, *liveness, *devices, Tenants(Policy{}, *loop, store)};
     started.set_value(&host);
     loop->Run();
   }).detach();

@@ -41,20 +41,20 @@ class Findings {
 };
 
 // What several checks look at.
-struct Patient {
+struct HostInfo {
   std::string root;  // Has "sys" and "proc".
   std::vector<PciDevice> pci;
   DeviceSource::Found nics;
 };
 
 // nics, port_state, pd_allocation, dmabuf_kernel, dmabuf_provider
-void CheckNics(const Patient& host, Findings& findings);
+void CheckNics(const HostInfo& host, Findings& findings);
 // cuda, hip, dmabuf_gpu, bar1, peer_memory
-void CheckGpus(const Patient& host, Findings& findings);
+void CheckGpus(const HostInfo& host, Findings& findings);
 // iommu, acs
-void CheckPciPaths(const Patient& host, Findings& findings);
+void CheckPciPaths(const HostInfo& host, Findings& findings);
 // sockets, memlock
-void CheckDaemon(const Context& context, const Patient& host, Findings& findings);
+void CheckDaemon(const Context& context, const HostInfo& host, Findings& findings);
 
 }  // namespace rdmareg::ctl
 

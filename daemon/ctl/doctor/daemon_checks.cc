@@ -39,7 +39,7 @@ void CheckClientSockets(const Context& context, Findings& findings) {
 }
 
 // Returns the daemon's directory in /proc, if it can be seen from here.
-std::string CheckAdminSocket(const Context& context, const Patient& host, Findings& findings) {
+std::string CheckAdminSocket(const Context& context, const HostInfo& host, Findings& findings) {
   const std::string path = context.runtime_dir + "/admin.sock";
   if (!Exists(path)) return "";
   const auto status = Call<v1::DaemonStatus>(context, "GetStatus", v1::GetStatusRequest());
@@ -67,7 +67,7 @@ std::string Field(const std::string& path, absl::string_view label) {
 }
 
 // Only the daemon's limit matters. Without a daemon, ours is what one started here would get.
-void CheckMemlock(const Patient& host, const std::string& daemon, Findings& findings) {
+void CheckMemlock(const HostInfo& host, const std::string& daemon, Findings& findings) {
   const std::string process = daemon.empty() ? host.root + "/proc/self" : daemon;
   const std::string who = daemon.empty() ? "a daemon started from here" : "the daemon";
   const std::string limit = Field(process + "/limits", "Max locked memory");
@@ -92,7 +92,7 @@ void CheckMemlock(const Patient& host, const std::string& daemon, Findings& find
 
 }  // namespace
 
-void CheckDaemon(const Context& context, const Patient& host, Findings& findings) {
+void CheckDaemon(const Context& context, const HostInfo& host, Findings& findings) {
   Context impatient = context;
   if (context.timeout == Context().timeout) impatient.timeout = absl::Seconds(10);
   CheckClientSockets(impatient, findings);

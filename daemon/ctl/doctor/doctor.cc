@@ -3,7 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/algorithm/container.h"
-#include "daemon/ctl/commands.h"
+#include "daemon/ctl/command.h"
 #include "daemon/ctl/doctor/checks.h"
 #include "daemon/ctl/output.h"
 #include "daemon/ctl/table.h"
@@ -41,7 +41,7 @@ std::string Render(const Findings& findings) {
 }
 
 absl::Status Examine(const Context& context, const std::string& root) {
-  const Patient host{root, ListPciDevices(root), VerbsSource({}, root).Scan()};
+  const HostInfo host{root, ListPciDevices(root), VerbsSource({}, root).Scan()};
   Findings findings;
   CheckNics(host, findings);
   CheckGpus(host, findings);

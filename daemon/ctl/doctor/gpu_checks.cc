@@ -23,7 +23,7 @@ constexpr Vendor kCuda = {"cuda", RDMAREG_GPU_CUDA, PciDevice::Kind::kNvidiaGpu,
 constexpr Vendor kHip = {"hip", RDMAREG_GPU_HIP, PciDevice::Kind::kAmdGpu, "AMD",
                          "ROCm 6 or later"};
 
-void CheckRuntime(const Patient& host, const Vendor& vendor, Findings& findings) {
+void CheckRuntime(const HostInfo& host, const Vendor& vendor, Findings& findings) {
   rdmareg_gpu_runtime runtime{.size = sizeof runtime};
   const absl::Status started = Check(rdmareg_gpu_get_runtime(vendor.runtime, &runtime));
   const std::string why(started.message());
@@ -54,7 +54,7 @@ void CheckExport(const rdmareg_gpu_info& gpu, const std::string& subject, Findin
                     : absl::StrCat("use ", kHip.software));
 }
 
-void CheckWindow(const Patient& host, const rdmareg_gpu_info& gpu, const std::string& subject,
+void CheckWindow(const HostInfo& host, const rdmareg_gpu_info& gpu, const std::string& subject,
                  Findings& findings) {
   uint64_t window = gpu.bar1_bytes;
   for (const PciDevice& device : host.pci) {
@@ -75,7 +75,7 @@ void CheckWindow(const Patient& host, const rdmareg_gpu_info& gpu, const std::st
 }
 
 // Only direct mode can use such a module, and only where the dma-buf path is closed.
-void CheckPeerMemory(const Patient& host, const std::vector<rdmareg_gpu_info>& gpus,
+void CheckPeerMemory(const HostInfo& host, const std::vector<rdmareg_gpu_info>& gpus,
                      Findings& findings) {
   std::vector<std::string> loaded = ListDirectory(host.root + "/sys/kernel/mm/memory_peers");
   for (const char* module : {"nv_peer_mem", "nvidia_peermem"}) {
@@ -98,7 +98,7 @@ void CheckPeerMemory(const Patient& host, const std::vector<rdmareg_gpu_info>& g
 
 }  // namespace
 
-void CheckGpus(const Patient& host, Findings& findings) {
+void CheckGpus(const HostInfo& host, Findings& findings) {
   CheckRuntime(host, kCuda, findings);
   CheckRuntime(host, kHip, findings);
   const auto listed = ListGpus();

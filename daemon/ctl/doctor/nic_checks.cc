@@ -62,7 +62,7 @@ void CheckDomain(Device& device, Findings& findings) {
   }
 }
 
-void CheckKernel(const Patient& host, Findings& findings) {
+void CheckKernel(const HostInfo& host, Findings& findings) {
   const std::string release = ReadAttribute(host.root + "/proc/sys/kernel/osrelease").value_or("?");
   const std::pair<std::string, std::string> parts = absl::StrSplit(release, absl::ByAnyChar(".-"));
   std::pair<int, int> version;
@@ -91,7 +91,7 @@ void CheckProvider(const Device& device, Findings& findings) {
 
 }  // namespace
 
-void CheckNics(const Patient& host, Findings& findings) {
+void CheckNics(const HostInfo& host, Findings& findings) {
   const DeviceList& devices = host.nics.devices;
   CheckPresence(host.nics, findings);
   // A spare port without a cable is common, and harmless.

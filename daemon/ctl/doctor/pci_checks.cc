@@ -10,7 +10,7 @@
 namespace rdmareg::ctl {
 namespace {
 
-void CheckIommu(const Patient& host, Findings& findings) {
+void CheckIommu(const HostInfo& host, Findings& findings) {
   std::vector<std::string> translated;
   for (const PciDevice& device : host.pci) {
     const std::string type = ReadAttribute(device.directory + "/iommu_group/type").value_or("");
@@ -27,7 +27,7 @@ void CheckIommu(const Patient& host, Findings& findings) {
                 "says otherwise");
 }
 
-void CheckAcs(const Patient& host, Findings& findings) {
+void CheckAcs(const HostInfo& host, Findings& findings) {
   std::set<std::string> redirecting;
   bool unreadable = false;
   for (const PciDevice& device : host.pci) {
@@ -52,7 +52,7 @@ void CheckAcs(const Patient& host, Findings& findings) {
 
 }  // namespace
 
-void CheckPciPaths(const Patient& host, Findings& findings) {
+void CheckPciPaths(const HostInfo& host, Findings& findings) {
   if (absl::c_all_of(host.pci, [](const auto& d) { return d.kind == PciDevice::Kind::kNic; })) {
     for (const char* id : {"iommu", "acs"}) findings.Pass(id, "", "does not matter without a GPU");
     return;

@@ -3,7 +3,7 @@
 #include <thread>
 
 #include "absl/strings/numbers.h"
-#include "daemon/ctl/commands.h"
+#include "daemon/ctl/command.h"
 #include "daemon/ctl/output.h"
 #include "daemon/ctl/selftest/roles.h"
 #include "daemon/ctl/table.h"

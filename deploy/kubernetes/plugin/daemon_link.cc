@@ -6,7 +6,7 @@
 #include "daemon/ctl/call.h"
 #include "daemon/support/error.h"
 #include "daemon/tenant/limits.h"
-#include "deploy/kubernetes/plugin/ledger.h"
+#include "deploy/kubernetes/plugin/allocation_table.h"
 #include "proto/admin.pb.h"
 
 namespace rdmareg::plugin {

@@ -1,7 +1,7 @@
 #include "deploy/kubernetes/plugin/gpu_holders.h"
 
 #include "absl/time/clock.h"
-#include "deploy/kubernetes/plugin/ledger.h"
+#include "deploy/kubernetes/plugin/allocation_table.h"
 
 namespace rdmareg::plugin {
 

@@ -11,13 +11,13 @@ namespace rdmareg::plugin {
 Node::Node(const Options& options, StateFile file, State state)
     : options_(options),
       file_(std::move(file)),
-      ledger_(std::move(state)),
-      departures_(options.own_pod, options.grace),
+      allocations_(std::move(state)),
+      pods_(options.own_pod, options.grace),
       gpus_(options.grace / 10) {}
 
 void Node::SetClasses(const Classes& classes) {
   absl::MutexLock lock(&mu_);
-  ledger_.SetClasses(classes);
+  allocations_.SetClasses(classes);
 }
 
 void Node::Refresh() {
@@ -26,7 +26,7 @@ void Node::Refresh() {
   listing_.Note(listed);
   absl::Status served = ReadNics();
   if (served.ok()) served = Publish();
-  if (served.ok() && listed.ok()) served = EndDeparted();
+  if (served.ok() && listed.ok()) served = EndGonePods();
   serving_.Note(served);
   if (served.ok()) return;
   for (Nic& nic : nics_) nic.healthy = false;
@@ -39,14 +39,14 @@ std::vector<Nic> Node::nics() const {
 
 void Node::NoteFree(const std::string& resource, const DeviceIds& slots) {
   absl::MutexLock lock(&mu_);
-  ledger_.NoteFree(resource, slots);
+  allocations_.NoteFree(resource, slots);
 }
 
 absl::StatusOr<std::string> Node::Allocate(const std::string& resource, const DeviceIds& slots) {
   if (slots.empty()) return Error(Reason::kInvalid, "the kubelet asked for no %s", resource);
   absl::MutexLock lock(&mu_);
-  const std::string directory = ledger_.Allocate(resource, slots);
-  RETURN_IF_ERROR(file_.Save(ledger_.state()));
+  const std::string directory = allocations_.Allocate(resource, slots);
+  RETURN_IF_ERROR(file_.Save(allocations_.state()));
   // Failing here would end the pod for good, while in Prepare it only waits for the daemon.
   serving_.Note(Publish());
   return options_.runtime_dir + "/tenants/" + directory;
@@ -55,14 +55,14 @@ absl::StatusOr<std::string> Node::Allocate(const std::string& resource, const De
 absl::Status Node::Prepare(const std::string& resource, const DeviceIds& slots) {
   absl::MutexLock lock(&mu_);
   RETURN_IF_ERROR(ReadPods());
-  RETURN_IF_ERROR(ledger_.Start(resource, slots));
+  RETURN_IF_ERROR(allocations_.Start(resource, slots));
   return Publish();
 }
 
 absl::Status Node::ReadPods() {
   ASSIGN_OR_RETURN(const kubelet::PodListing listing, kubelet::ListPods(options_.kubelet_dir));
-  departures_.Observe(listing, ledger_.Identify(listing.pods));
-  gpus_.Observe(ledger_.state(), listing.pods);
+  pods_.Observe(listing, allocations_.Identify(listing.pods));
+  gpus_.Observe(allocations_.state(), listing.pods);
   return absl::OkStatus();
 }
 
@@ -71,20 +71,20 @@ absl::Status Node::ReadNics() {
   return absl::OkStatus();
 }
 
-absl::Status Node::EndDeparted() {
-  const std::vector<std::string> gone = departures_.Judge(ledger_.state(), busy_directories_);
-  for (const std::string& pod_id : gone) ledger_.EndPod(pod_id, "its pod has gone");
+absl::Status Node::EndGonePods() {
+  const std::vector<std::string> gone = pods_.FindGone(allocations_.state(), busy_directories_);
+  for (const std::string& pod_id : gone) allocations_.EndPod(pod_id, "its pod has gone");
   return gone.empty() ? absl::OkStatus() : Publish();
 }
 
 // The disk comes first: a directory's tenant cannot change, so we must not forget what we declared.
 absl::Status Node::Publish() {
-  RETURN_IF_ERROR(file_.Save(ledger_.state()));
+  RETURN_IF_ERROR(file_.Save(allocations_.state()));
   ASSIGN_OR_RETURN(const v1::DeclareResponse response,
-                   Declare(options_.runtime_dir, ledger_.state(), gpus_));
+                   Declare(options_.runtime_dir, allocations_.state(), gpus_));
   const auto& busy = response.directories_with_clients();
   busy_directories_ = {busy.begin(), busy.end()};
-  ledger_.Prune({response.tenants_with_names().begin(), response.tenants_with_names().end()});
+  allocations_.Prune({response.tenants_with_names().begin(), response.tenants_with_names().end()});
   return absl::OkStatus();
 }
 

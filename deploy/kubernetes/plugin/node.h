@@ -3,20 +3,50 @@
 
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
+#include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "deploy/kubernetes/plugin/departures.h"
+#include "absl/time/time.h"
+#include "daemon/support/log.h"
+#include "deploy/kubernetes/plugin/allocation_table.h"
 #include "deploy/kubernetes/plugin/gpu_holders.h"
-#include "deploy/kubernetes/plugin/ledger.h"
-#include "deploy/kubernetes/plugin/options.h"
+#include "deploy/kubernetes/plugin/pod_tracker.h"
 #include "deploy/kubernetes/plugin/state_file.h"
-#include "deploy/kubernetes/plugin/trouble.h"
+#include "proto/frames.h"
 
 namespace rdmareg::plugin {
 
-// Carries what the kubelet says into the ledger, and the ledger to the disk and the daemon.
+struct Options {
+  std::string config;  // Empty if there is no file.
+  // Absolute, and the same for us as on the host: the kubelet mounts parts of it.
+  std::string runtime_dir = proto::kDefaultRuntimeDirectory;
+  std::string kubelet_dir = "/var/lib/kubelet";
+  std::string state_dir = "/var/lib/rdmareg-device-plugin";
+  std::string own_pod;  // "NAMESPACE/NAME", or empty.
+  absl::Duration interval = absl::Seconds(1);
+  absl::Duration grace = absl::Seconds(30);
+};
+
+// For a step that is repeated all the time: logs when it starts to fail and when it recovers.
+class FailureLog {
+ public:
+  explicit FailureLog(std::string step) : step_(std::move(step)) {}
+
+  void Note(const absl::Status& result) {
+    if (std::exchange(last_, result) == result) return;
+    if (result.ok()) return Log(Severity::kInfo, "can %s again", step_);
+    Log(Severity::kWarning, "cannot %s: %s", step_, result.message());
+  }
+
+ private:
+  std::string step_;
+  absl::Status last_;
+};
+
+// Carries what the kubelet says into the allocation table, and that to the disk and the daemon.
 //
 // Thread-safe. Every method may block: the lock is held through the calls to both sides, so that no
 // listing is older than an allocation, and no declaration overtakes a newer one.
@@ -42,19 +72,19 @@ class Node {
  private:
   absl::Status ReadPods() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   absl::Status ReadNics() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
-  absl::Status EndDeparted() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  absl::Status EndGonePods() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   absl::Status Publish() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
   const Options options_;
   mutable absl::Mutex mu_;
   StateFile file_ ABSL_GUARDED_BY(mu_);
-  Ledger ledger_ ABSL_GUARDED_BY(mu_);
-  Departures departures_ ABSL_GUARDED_BY(mu_);
+  AllocationTable allocations_ ABSL_GUARDED_BY(mu_);
+  PodTracker pods_ ABSL_GUARDED_BY(mu_);
   GpuHolders gpus_ ABSL_GUARDED_BY(mu_);
   std::vector<Nic> nics_ ABSL_GUARDED_BY(mu_);
   std::set<std::string> busy_directories_ ABSL_GUARDED_BY(mu_);
-  Trouble listing_ ABSL_GUARDED_BY(mu_){"list the pods"};
-  Trouble serving_ ABSL_GUARDED_BY(mu_){"serve pods"};
+  FailureLog listing_ ABSL_GUARDED_BY(mu_){"list the pods"};
+  FailureLog serving_ ABSL_GUARDED_BY(mu_){"serve pods"};
 };
 
 }  // namespace rdmareg::plugin

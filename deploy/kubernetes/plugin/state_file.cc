@@ -11,7 +11,7 @@
 #include "absl/algorithm/container.h"
 #include "daemon/support/error.h"
 #include "daemon/support/file.h"
-#include "deploy/kubernetes/plugin/ledger.h"
+#include "deploy/kubernetes/plugin/allocation_table.h"
 
 namespace rdmareg::plugin {
 namespace {

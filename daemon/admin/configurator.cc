@@ -1,0 +1,153 @@
+#include "daemon/admin/configurator.h"
+
+#include <unistd.h>
+
+#include <cerrno>
+#include <set>
+#include <utility>
+
+#include "daemon/admin/metrics.h"
+#include "daemon/session/host.h"
+#include "daemon/support/error.h"
+
+namespace rdmareg {
+namespace {
+
+// Not errors: one file may serve hosts with different NICs, and a NIC may come later.
+std::vector<std::string> WarnOfAbsentDevices(const Policy& policy, const DeviceSet& present) {
+  std::set<std::string> absent(policy.defaults.devices.begin(), policy.defaults.devices.end());
+  for (const TenantRule& rule : policy.tenants) {
+    absent.insert(rule.policy.devices.begin(), rule.policy.devices.end());
+  }
+  for (const auto& device : present.devices()) absent.erase(device->name());
+
+  std::vector<std::string> warnings;
+  warnings.reserve(absent.size());
+  for (const std::string& name : absent) {
+    warnings.push_back(
+        absl::StrFormat("the policy allows the device %s, which is not in use here", name));
+  }
+  return warnings;
+}
+
+// A file that was cut short is valid too, and would lift limits unnoticed.
+void WarnOfRemovedTenants(const Policy& before, const Policy& after,
+                          std::vector<std::string>& warnings) {
+  std::set<std::string> removed;
+  for (const TenantRule& rule : before.tenants) removed.insert(rule.name);
+  for (const TenantRule& rule : after.tenants) removed.erase(rule.name);
+  for (const std::string& name : removed) {
+    warnings.push_back(absl::StrFormat(
+        "tenant %s is no longer in the file; its clients stay, under the defaults", name));
+  }
+}
+
+void LogWarnings(const std::vector<std::string>& warnings) {
+  for (const std::string& warning : warnings) LogText(Severity::kWarning, warning);
+}
+
+}  // namespace
+
+std::string ConfigSource::Path() const {
+  if (!file.empty()) return file;
+  // One that is there but cannot be reached must be an error, and not the default policy.
+  return access(kDefaultConfigPath, F_OK) != 0 && errno == ENOENT ? "" : kDefaultConfigPath;
+}
+
+absl::StatusOr<Config> ConfigSource::Load() const {
+  const std::string path = Path();
+  ASSIGN_OR_RETURN(Config config, path.empty() ? Config() : LoadConfig(path));
+  if (!devices.empty()) config.devices = devices;
+  if (log_level) config.log_level = *log_level;
+  if (metrics) config.metrics = metrics;
+  return config;
+}
+
+Configurator::Configurator(Host& host, ConfigSource source,
+                           std::function<absl::Status()> follow_policy)
+    : host_(host),
+      source_(std::move(source)),
+      follow_policy_(std::move(follow_policy)),
+      report_{.file = source_.Path()} {}
+
+Configurator::~Configurator() = default;
+
+absl::Status Configurator::Start(const Config& config) {
+  absl::MutexLock lock(&reloading_);
+  devices_ = config.devices;
+  LogWarnings(WarnOfAbsentDevices(config.policy, host_.devices));
+  return ServeMetrics(config.metrics);
+}
+
+absl::StatusOr<std::vector<std::string>> Configurator::Reload() {
+  absl::MutexLock reloading(&reloading_);
+  const absl::StatusOr<std::vector<std::string>> warnings = Apply();
+  {
+    absl::MutexLock lock(&mu_);
+    report_.error = std::string(warnings.status().message());
+  }
+  if (!warnings.ok()) {
+    const absl::Status failure = WithContext(warnings.status(), "the running policy stays");
+    LogText(Severity::kError, std::string(failure.message()));
+    return failure;
+  }
+  const LogField fields[] = {{"event", "operator"}, {"action", "reload"}, {"file", report().file}};
+  LogAudit(fields);
+  LogWarnings(*warnings);
+  return warnings;
+}
+
+void Configurator::ReloadInBackground() {
+  workers_.Post([this] { Reload().IgnoreError(); });
+}
+
+Configurator::Report Configurator::report() const {
+  absl::MutexLock lock(&mu_);
+  return report_;
+}
+
+absl::StatusOr<std::vector<std::string>> Configurator::Apply() {
+  // Once there has been a file, its absence is an error: its limits must not silently go with it.
+  ConfigSource source = source_;
+  source.file = report().file;
+  source.file = source.Path();
+  ASSIGN_OR_RETURN(Config config, source.Load());
+
+  const std::optional<ListenAddress> before = metrics_address_;
+  if (absl::Status served = ServeMetrics(config.metrics); !served.ok()) {
+    ServeMetrics(before).IgnoreError();
+    return served;
+  }
+
+  std::vector<std::string> warnings = WarnOfAbsentDevices(config.policy, host_.devices);
+  WarnOfRemovedTenants(*host_.tenants.policy(), config.policy, warnings);
+  if (config.devices != devices_)
+    warnings.emplace_back("daemon.devices takes effect at the next restart");
+  SetLogLevel(config.log_level);
+  host_.tenants.SetPolicy(std::move(config.policy));
+  if (const absl::Status followed = host_.loop.Call(follow_policy_); !followed.ok()) {
+    warnings.emplace_back(followed.message());
+  }
+  absl::MutexLock lock(&mu_);
+  report_.file = source.file;
+  return warnings;
+}
+
+absl::Status Configurator::ServeMetrics(const std::optional<ListenAddress>& address) {
+  if (address == metrics_address_) return absl::OkStatus();
+  // The old server goes first, since the new one may want its port.
+  metrics_.reset();
+  metrics_address_.reset();
+  absl::StatusOr<std::unique_ptr<MetricsServer>> started = nullptr;
+  if (address)
+    started = MetricsServer::Start(host_, *address, [this] { return report().error.empty(); });
+  if (started.ok()) {
+    metrics_.swap(*started);
+    metrics_address_ = address;
+  }
+  absl::MutexLock lock(&mu_);
+  report_.metrics_address = metrics_ ? metrics_->address().ToString() : "";
+  return started.status();
+}
+
+}  // namespace rdmareg

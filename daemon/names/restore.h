@@ -1,0 +1,31 @@
+// How names pass from one daemon to the next.
+#ifndef RDMAREG_DAEMON_NAMES_RESTORE_H_
+#define RDMAREG_DAEMON_NAMES_RESTORE_H_
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "daemon/device/device_set.h"
+#include "daemon/io/systemd.h"
+#include "daemon/memory/domains.h"
+#include "daemon/names/name_table.h"
+
+namespace rdmareg {
+
+// The parts of a tenant that its names are restored into.
+struct RestoreTarget {
+  std::shared_ptr<Tenant> tenant;
+  std::shared_ptr<NameTable> names;
+  std::shared_ptr<TenantDomains> domains;
+};
+
+// Registers and commits the stored names again, each tenant's on its workers, and waits up to a
+// minute for that. One that cannot be restored is logged and leaves the store.
+void RestoreNames(std::vector<Inherited::Stored> stored, NameStore& store, const DeviceSet& devices,
+                  absl::FunctionRef<RestoreTarget(const std::string& tenant)> target_of);
+
+}  // namespace rdmareg
+
+#endif  // RDMAREG_DAEMON_NAMES_RESTORE_H_

@@ -1,0 +1,119 @@
+#include "daemon/rpc/socket_directories.h"
+
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "daemon/io/listener.h"
+#include "daemon/rpc/rpc_server.h"
+#include "daemon/session/fd_socket.h"
+#include "daemon/session/peer_socket.h"
+#include "daemon/support/error.h"
+
+namespace rdmareg {
+namespace {
+
+// Refusals of peers that belong to no tenant are counted and audited under this name.
+constexpr char kUnlistedTenant[] = "(unlisted)";
+
+// Fills in all of `connection` but its socket, which it has.
+absl::Status Identify(Tenants& tenants, Resource kind, std::string tenant, PeerSocket& connection) {
+  ASSIGN_OR_RETURN(connection.peer, ReadPeer(connection.socket.get()));
+  if (tenant.empty()) {
+    ASSIGN_OR_RETURN(tenant, TenantNameOf(connection.peer, *tenants.policy()));
+  }
+  connection.state = tenants.FindOrAdd(tenant);
+  if (kind == Resource::kClients && connection.state->tenant->draining()) {
+    return Error(Reason::kDraining, "the operator is draining tenant %s; connect again afterwards",
+                 tenant);
+  }
+  ASSIGN_OR_RETURN(connection.charge, connection.state->tenant->quota().Reserve(kind));
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status SocketDirectories::OpenCommon(std::vector<UniqueFd>& activated) {
+  ASSIGN_OR_RETURN(common_, Listen(runtime_dir_ + "/client", activated));
+  return Serve(common_, "", "");
+}
+
+absl::Status SocketDirectories::Open(const std::string& id) {
+  if (directories_.contains(id)) {
+    return Error(Reason::kExists, "the socket directory %s is in use; choose another name", id);
+  }
+  RETURN_IF_ERROR(MakeDirectory(runtime_dir_ + "/tenants", 0700));
+  std::vector<UniqueFd> none;
+  ASSIGN_OR_RETURN(directories_[id], Listen(PathOf(id), none));
+  return absl::OkStatus();
+}
+
+absl::Status SocketDirectories::Bind(const std::string& id, const std::string& tenant) {
+  return Serve(directories_.at(id), id, tenant);
+}
+
+void SocketDirectories::Close(const std::string& id) {
+  if (directories_.erase(id) > 0) rmdir(PathOf(id).c_str());
+}
+
+absl::Status SocketDirectories::FollowPolicy() {
+  const std::shared_ptr<const Policy> policy = host_.tenants.policy();
+  std::vector<std::string> obsolete = std::exchange(from_policy_, {});
+  absl::Status result;
+  for (const TenantRule& rule : policy->tenants) {
+    if (!rule.directory) continue;
+    if (std::erase(obsolete, rule.name) == 0) {
+      const absl::Status opened = Open(rule.name);
+      result.Update(opened.ok() ? Bind(rule.name, rule.name) : opened);
+      if (!opened.ok()) continue;
+    }
+    from_policy_.push_back(rule.name);
+  }
+  for (const std::string& id : obsolete) Close(id);
+  return result;
+}
+
+absl::StatusOr<SocketDirectories::Listeners> SocketDirectories::Listen(
+    const std::string& path, std::vector<UniqueFd>& activated) {
+  RETURN_IF_ERROR(MakeDirectory(path, 0755));
+  Listeners listeners;
+  // A client connects to fd.sock first, so that comes last.
+  ASSIGN_OR_RETURN(listeners.rpc,
+                   Listener::Open(host_.loop, path + "/rpc.sock", SOCK_STREAM, 0666, activated));
+  ASSIGN_OR_RETURN(listeners.fd,
+                   Listener::Open(host_.loop, path + "/fd.sock", SOCK_SEQPACKET, 0666, activated));
+  return listeners;
+}
+
+absl::Status SocketDirectories::Serve(Listeners& listeners, const std::string& id,
+                                      const std::string& tenant) {
+  const auto admit = [&](Resource kind) {
+    return
+        [this, kind, id, tenant](UniqueFd socket) { Admit(std::move(socket), kind, id, tenant); };
+  };
+  RETURN_IF_ERROR(listeners.rpc->Serve(admit(Resource::kConnections)));
+  return listeners.fd->Serve(admit(Resource::kClients));
+}
+
+void SocketDirectories::Admit(UniqueFd socket, Resource kind, const std::string& id,
+                              const std::string& tenant) {
+  auto arrival =
+      std::make_unique<PeerSocket>(PeerSocket{.directory = id, .socket = std::move(socket)});
+  absl::Status admitted = Identify(host_.tenants, kind, tenant, *arrival);
+  const std::shared_ptr<TenantState> state =
+      arrival->state ? arrival->state : host_.tenants.FindOrAdd(kUnlistedTenant);
+
+  if (admitted.ok()) {
+    std::shared_ptr<const PeerSocket> connection =
+        DestroyedOnWorker(*state->tenant, std::move(arrival));
+    admitted = kind == Resource::kClients ? ServeFdSocket(host_, std::move(connection))
+                                          : rpc_.Serve(std::move(connection));
+  } else {
+    if (kind == Resource::kClients) SendRefusal(arrival->socket.get(), admitted);
+    CloseRefused(std::move(arrival->socket));
+  }
+  if (!admitted.ok()) state->tenant->NoteRefusal(0, "connect", admitted);
+}
+
+}  // namespace rdmareg

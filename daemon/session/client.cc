@@ -1,0 +1,154 @@
+#include "daemon/session/client.h"
+
+#include <sys/socket.h>
+
+#include <cerrno>
+#include <utility>
+
+#include "absl/time/clock.h"
+#include "base/packet.h"
+#include "base/printable.h"
+#include "daemon/session/host.h"
+#include "daemon/support/error.h"
+#include "daemon/support/random.h"
+#include "proto/frames.h"
+
+namespace rdmareg {
+namespace {
+
+std::atomic<uint64_t> next_id = 1;
+
+}  // namespace
+
+Client::Client(Host& host, std::shared_ptr<const PeerSocket> connection, Mapping status_page,
+               bool direct)
+    : host_(host),
+      connection_(std::move(connection)),
+      id_(next_id++),
+      token_(absl::StrFormat("%016x%016x", SecureRandom(), SecureRandom())),
+      command_(ReadCommand(peer().pid)),
+      since_(absl::Now()),
+      direct_(direct),
+      domains_(state().domains, direct),
+      inbox_(tenant()),
+      events_(std::move(status_page), connection_->socket.get()),
+      endpoints_(host.transfers, state().tenant, id_, leases_, [this](const EndpointInfo& failed) {
+        events_.Post({.kind = Event::Kind::kEndpointFailed,
+                      .id = failed.id,
+                      .device = failed.device,
+                      .port = failed.port,
+                      .message = std::string(failed.failure.message())});
+      }) {}
+
+absl::Status Client::Grant(const std::shared_ptr<Lease>& lease) {
+  RETURN_IF_ERROR(leases_.Add(lease));
+  if (tenant().audit().Admit(AuditLog::Event::kGrant)) {
+    const Region& region = *lease->regions().front();
+    tenant().audit().Write(AuditLog::Event::kGrant,
+                           {{"client", std::to_string(id_)},
+                            {"pid", std::to_string(peer().pid)},
+                            {"lease", std::to_string(lease->id())},
+                            {"region", std::to_string(region.id())},
+                            {"device", region.device_name()},
+                            {"bytes", std::to_string(lease->terms().length)},
+                            {"access", std::to_string(lease->terms().access)},
+                            {"label", lease->owner().label}});
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<uint64_t> Client::SendDescriptors(std::span<const int> fds) {
+  const auto count = static_cast<uint32_t>(fds.size());
+  const proto::Descriptors frame{.count = count, .first_id = next_descriptor_id_.fetch_add(count)};
+  const int error = (uncredited_ += count) > proto::kDaemonWindow
+                        ? EAGAIN
+                        : SendPacket(connection_->socket.get(), proto::Bytes(frame), fds);
+  if (error == 0) return frame.first_id;
+  uncredited_ -= count;
+  if (error == EAGAIN) {
+    return Error(Reason::kBusy,
+                 "the client has too many descriptors unread; read fd.sock and send credit");
+  }
+  return SystemError(Reason::kUnavailable, error, "cannot send descriptors to the client");
+}
+
+absl::Status Client::AddCredit(uint32_t count) {
+  if (count > uncredited_) {
+    return Error(Reason::kProtocol, "credit for %d descriptors, more than were sent", count);
+  }
+  uncredited_ -= count;
+  return absl::OkStatus();
+}
+
+void Client::QueueRelease(std::span<const LeaseId> ids) {
+  {
+    absl::MutexLock lock(&mu_);
+    for (const LeaseId id : ids) {
+      if (leases_.Contains(id)) queued_releases_.insert(id);
+    }
+    ++release_frames_;
+    if (std::exchange(releasing_, true)) return;
+  }
+  tenant().workers().Post([self = shared_from_this()] { self->ReleaseQueued(); });
+}
+
+void Client::ReleaseQueued() {
+  absl::flat_hash_set<LeaseId> ids;
+  uint32_t frames = 0;
+  {
+    absl::MutexLock lock(&mu_);
+    ids.swap(queued_releases_);
+    frames = release_frames_;
+  }
+  // A region that will not go is logged, and stays visible.
+  for (const LeaseId id : ids) leases_.Release(id, /*defer=*/true).IgnoreError();
+  // Teardown may have taken the leases out of the table, and not yet deregistered them.
+  if (ended_) return;
+  events_.MarkReleased(frames);
+  {
+    absl::MutexLock lock(&mu_);
+    releasing_ = release_frames_ != frames;
+    if (!releasing_) return;
+  }
+  tenant().workers().Post([self = shared_from_this()] { self->ReleaseQueued(); });
+}
+
+void Client::Disconnect(const absl::Status& why) {
+  if (ended_.exchange(true)) return;
+  endpoints_.NoteClientEnded();
+  events_.MarkEnded(ReasonOf(why));
+  SendRefusal(connection_->socket.get(), why);
+  shutdown(connection_->socket.get(), SHUT_RDWR);
+  tenant().workers().Post([self = shared_from_this()] { self->Teardown(); });
+  inbox_.Close();
+}
+
+void Client::Teardown() {
+  absl::call_once(torn_down_, [this] {
+    const std::vector<std::shared_ptr<Lease>> leases = leases_.Close();
+    for (const auto& lease : leases) lease->MarkRevoked();
+    state().names->EndWaits(id_);
+    endpoints_.CloseAll();
+    // A region that will not go is logged, and stays visible.
+    for (const auto& lease : leases) lease->Drop().IgnoreError();
+  });
+  host_.clients.Remove(*this);
+}
+
+void Client::NoteRevoked(const Lease& lease, const std::string& why) {
+  events_.Post({.kind = Event::Kind::kLeaseRevoked,
+                .id = lease.id(),
+                .message = why,
+                .charge = tenant().quota().Overdraw(Resource::kLeases)});
+}
+
+void Client::EndRevokedOperations() { endpoints_.EndRevokedOperations(); }
+
+void SendRefusal(int socket, const absl::Status& why) {
+  const proto::Refusal refusal{.reason = static_cast<uint32_t>(ReasonOf(why))};
+  std::string frame(reinterpret_cast<const char*>(&refusal), sizeof refusal);
+  frame += Printable(std::string(why.message())).substr(0, proto::kMaxFrameBytes - sizeof refusal);
+  SendPacket(socket, std::as_bytes(std::span(frame)));
+}
+
+}  // namespace rdmareg

@@ -1,0 +1,65 @@
+#include "daemon/session/host.h"
+
+#include <optional>
+#include <vector>
+
+#include "absl/time/clock.h"
+#include "daemon/session/client.h"
+#include "daemon/support/log.h"
+
+namespace rdmareg {
+namespace {
+
+// Nothing for an event that concerns one endpoint.
+std::optional<Event::Kind> KindForClients(DeviceEvent::Kind kind) {
+  switch (kind) {
+    case DeviceEvent::Kind::kPortUp:
+      return Event::Kind::kPortUp;
+    case DeviceEvent::Kind::kPortDown:
+      return Event::Kind::kPortDown;
+    case DeviceEvent::Kind::kAddressChange:
+      return Event::Kind::kGidChanged;
+    case DeviceEvent::Kind::kFatal:
+      return Event::Kind::kDeviceFailed;
+    case DeviceEvent::Kind::kAdded:
+      return Event::Kind::kDeviceAdded;
+    case DeviceEvent::Kind::kRemoved:
+      return Event::Kind::kDeviceRemoved;
+    case DeviceEvent::Kind::kQueuePairError:
+      break;
+  }
+  return std::nullopt;
+}
+
+void RevokeRegionsOn(RegionCache& cache, const DeviceEvent& loss) {
+  std::vector<RegionId> ids;
+  for (const RegionCache::Listing& listing : cache.ListRegions()) {
+    if (listing.region->IsOn(*loss.device)) ids.push_back(listing.region->id());
+  }
+  // Nobody awaits the result, and a region that will not go is logged.
+  cache.Revoke(ids, loss.what, absl::Now()).IgnoreError();
+}
+
+}  // namespace
+
+void HandleDeviceEvent(Host& host, const DeviceEvent& event) {
+  host.transfers.OnDeviceEvent(event);
+  const std::optional<Event::Kind> kind = KindForClients(event.kind);
+  if (!kind) return;
+  const bool lost = kind == Event::Kind::kDeviceFailed || kind == Event::Kind::kDeviceRemoved;
+  LogText(lost || kind == Event::Kind::kPortDown ? Severity::kWarning : Severity::kInfo,
+          event.what);
+
+  for (const std::shared_ptr<Client>& client : host.clients.All()) {
+    if (lost) client->tenant().workers().Post([client] { client->domains().DropFailed(); });
+    if (!client->tenant().policy()->AllowsDevice(event.device->name())) continue;
+    client->events().Post(
+        {.kind = *kind, .device = event.device->name(), .port = event.port, .message = event.what});
+  }
+  if (!lost) return;
+  for (const std::shared_ptr<TenantState>& state : host.tenants.All()) {
+    state->tenant->workers().Post([state, event] { RevokeRegionsOn(*state->regions, event); });
+  }
+}
+
+}  // namespace rdmareg
