@@ -1,16 +1,22 @@
+#include <malloc.h>
 #include <sys/resource.h>
 #include <sys/signalfd.h>
 #include <sys/socket.h>
 
 #include <CLI/CLI.hpp>
+#include <algorithm>
 #include <cerrno>
 #include <csignal>
 #include <cstdlib>
 #include <memory>
 #include <string>
+#include <system_error>
+#include <thread>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/synchronization/mutex.h"
+#include "absl/synchronization/notification.h"
 #include "absl/time/clock.h"
 #include "base/printable.h"
 #include "base/version.h"
@@ -50,9 +56,41 @@ void RaiseLimits() {
   }
 }
 
+void SetUpProcess() {
+  // With these ignored, a closed socket or a ring beyond `ulimit -f` is the error of one call.
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
+  // By default each worker would fill an arena of its own, up to eight for each core, and freeing
+  // one large block would let every arena keep up to 64 MiB that malloc_trim does not reach.
+  mallopt(M_ARENA_MAX, 8);
+  mallopt(M_MMAP_THRESHOLD, 1 << 20);
+  mallopt(M_TRIM_THRESHOLD, 2 << 20);
+  // Debian builds Abseil with its deadlock detector on, which takes a global lock for every lock.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+}
+
+// gRPC hangs or aborts if it cannot start its threads, so we first try whether there is room for
+// them and for ours. It starts one for each core, within these bounds, and a few more.
+absl::Status CheckRoomForThreads() {
+  const size_t needed = 22 + std::clamp<int64_t>(sysconf(_SC_NPROCESSORS_CONF), 2, 32);
+  absl::Notification done;
+  std::vector<std::thread> threads;
+  absl::Status result;
+  try {
+    while (threads.size() < needed) threads.emplace_back([&done] { done.WaitForNotification(); });
+  } catch (const std::system_error& error) {
+    result = Error(Reason::kExhausted,
+                   "the daemon needs %d threads and can start only %d (%s); raise `ulimit -u`, "
+                   "TasksMax or the container's limit on pids",
+                   needed, threads.size(), error.what());
+  }
+  done.Notify();
+  for (std::thread& thread : threads) thread.join();
+  return result;
+}
+
 // Threads inherit the mask, so these signals reach the daemon only through the result.
 absl::StatusOr<UniqueFd> TakeSignals() {
-  std::signal(SIGPIPE, SIG_IGN);
   sigset_t signals;
   sigemptyset(&signals);
   for (const int number : {SIGTERM, SIGINT, SIGHUP}) sigaddset(&signals, number);
@@ -83,8 +121,9 @@ class Daemon {
   absl::Status Start() {
     Inherited inherited = Inherited::Take();
     RaiseLimits();
-    SetUpGrpc();
     ASSIGN_OR_RETURN(signals_, TakeSignals());
+    SetUpGrpc();
+    Workers::StartReserves();
     ASSIGN_OR_RETURN(const Config config, options_.config.Load());  // Defaults follow the limits.
     SetLogLevel(config.log_level);
     ASSIGN_OR_RETURN(devices_, DeviceSet::Open(config.devices));
@@ -162,9 +201,11 @@ class Daemon {
       client->Disconnect(Error(Reason::kUnavailable, "the daemon has shut down; connect again"));
     }
     for (const auto& state : host_->tenants.All()) {
-      state->tenant->workers().Post([state] { state->names->Close(); });
+      state->tenant->workers().PostRelease([state] { state->names->Close(); });
     }
     AwaitWorkers();
+    // Only now do calls in flight fail, so a failed release still means that the keys are dead.
+    loop_->Clear();
     rpc_.reset();
     AwaitWorkers();  // For the clients that the last calls held.
   }
@@ -195,6 +236,8 @@ class Daemon {
 
 // Serves until SIGTERM or SIGINT.
 absl::Status RunDaemon(const DaemonOptions& options) {
+  RETURN_IF_ERROR(CheckRoomForThreads());
+  StartBackgroundLog();
   Daemon daemon(options);
   RETURN_IF_ERROR(daemon.Start());
   daemon.Run();
@@ -246,9 +289,7 @@ int CheckConfig(const std::string& path) {
 }
 
 int Serve(const DaemonOptions& options) {
-  // Debian builds Abseil with its deadlock detector on, which takes a global lock for every lock.
-  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
-  StartBackgroundLog();
+  SetUpProcess();
   const absl::Status result = RunDaemon(options);
   if (!result.ok()) Log(Severity::kError, "%s", result.message());
   StopBackgroundLog();

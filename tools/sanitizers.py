@@ -46,10 +46,9 @@ def environment(name: str) -> Iterator[dict[str, str]]:
         "ASAN_OPTIONS": shared,
         # gRPC's own library is not instrumented, so TSan cannot see the atomics that order it.
         "TSAN_OPTIONS": f"{shared}:halt_on_error=1:die_after_fork=0:"
-                        f"ignore_noninstrumented_modules=1:suppressions={folder}/tsan.supp",
+                        "ignore_noninstrumented_modules=1",
     }):
         if name == "tsan":
-            shutil.copy("tools/sanitize/tsan.supp", folder)
             abseil = shutil.copy(_output("tools/sanitize/abseil.sh"), folder)
             preload += f":{_starter(folder)}:{abseil}"
         yield {

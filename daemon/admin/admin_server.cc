@@ -49,7 +49,7 @@ absl::StatusOr<Response> Await(ServerContext& context, const char* if_late,
     absl::StatusOr<Response> result;
   };
   const auto outcome = std::make_shared<Outcome>();
-  Workers().Post([outcome, work = std::move(work)]() mutable {
+  Workers().PostRelease([outcome, work = std::move(work)]() mutable {
     outcome->result = work();
     outcome->ready.Notify();
   });
@@ -185,6 +185,7 @@ class GrpcAdminServer : public AdminServer {
     // take turns at the process's one epoll set, and add a thread switch to tenants' calls.
     queue_ = builder.AddCompletionQueue();
     server_ = builder.RegisterService(&service_).RegisterService(health_.get()).BuildAndStart();
+    if (started()) StartSpareThread();
   }
   ~GrpcAdminServer() override {
     if (started()) server_->Shutdown(std::chrono::system_clock::now());
@@ -198,6 +199,15 @@ class GrpcAdminServer : public AdminServer {
   }
 
  private:
+  // gRPC refuses a call unless it has a second thread to wait for the next one. It starts that
+  // thread at the first call and keeps it, so an operator gets through when threads have run out.
+  void StartSpareThread() {
+    grpc::ClientContext context;
+    grpc::health::v1::HealthCheckResponse response;
+    grpc::health::v1::Health::NewStub(server_->InProcessChannel({}))
+        ->Check(&context, {}, &response);
+  }
+
   AdminService service_;
   const std::unique_ptr<grpc::Service> health_ = NewSyncHealth();
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;

@@ -213,7 +213,7 @@ void Declarations::SweepNames(const std::shared_ptr<TenantState>& state,
       MakeError(Reason::kNotFound, tenant != nullptr && tenant->keep_gpu_names()
                                        ? "its GPU was given to another tenant"
                                        : "it went with the pod that made it");
-  state->tenant->workers().Post([state, doomed, why] {
+  state->tenant->workers().PostRelease([state, doomed, why] {
     state->names->RemoveIf(
         [&](const NameInfo& name) { return doomed->contains(name.terms.version); }, why);
   });

@@ -188,13 +188,13 @@ absl::Status GiveEndpoint(Client& client, const EndpointHold& endpoint, QueueId 
 }
 
 void AddEndpointsService(Router& router) {
-  router.Add("Endpoints", "CreateQueue", CreateQueue);
-  router.Add("Endpoints", "CloseQueue", CloseQueue);
-  router.Add("Endpoints", "CreateEndpoint", CreateEndpoint);
-  router.Add("Endpoints", "ConnectEndpoint", ConnectEndpoint);
-  router.Add("Endpoints", "ResetEndpoint", ResetEndpoint);
-  router.Add("Endpoints", "QueryEndpoint", QueryEndpoint);
-  router.Add("Endpoints", "CloseEndpoint", CloseEndpoint);
+  router.Add("Endpoints.CreateQueue", CreateQueue);
+  router.Add("Endpoints.CloseQueue", CloseQueue, Router::Kind::kRelease);
+  router.Add("Endpoints.CreateEndpoint", CreateEndpoint);
+  router.Add("Endpoints.ConnectEndpoint", ConnectEndpoint);
+  router.Add("Endpoints.ResetEndpoint", ResetEndpoint, Router::Kind::kRelease);
+  router.Add("Endpoints.QueryEndpoint", QueryEndpoint);
+  router.Add("Endpoints.CloseEndpoint", CloseEndpoint, Router::Kind::kRelease);
 }
 
 }  // namespace rdmareg

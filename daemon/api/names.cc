@@ -160,12 +160,19 @@ absl::Status OpenHeld(Client& client, const NameTable::Hold& hold,
   return sent.status();
 }
 
+void EndWaits(Client& client) { TableOf(client).EndWaits(client.id()); }
+
 // Runs again each time that the wait ends: the name may have gone before this gets its turn.
 void OpenBy(NameClock::time_point deadline, const v1::OpenNameRequest& request,
             std::unique_ptr<Call> call) {
   const std::shared_ptr<Client> client = call->client().shared_from_this();
   NameTable& table = TableOf(*client);
   v1::NameGrant grant;
+  // Nobody would learn the id of a lease that was granted now, and so nobody could release it.
+  const std::stop_token cancellation = call->cancellation();
+  if (cancellation.stop_requested()) {
+    return call->Answer(Error(Reason::kCancelled, "the caller gave up"), grant);
+  }
   auto hold = table.Find(request.name(), request.version(), client->id());
   if (hold.ok()) {
     const absl::Status opened = OpenHeld(*client, *hold, request, grant);
@@ -181,8 +188,8 @@ void OpenBy(NameClock::time_point deadline, const v1::OpenNameRequest& request,
               [deadline, request, call = std::move(call)]() mutable {
                 OpenBy(deadline, request, std::move(call));
               });
-  // Its teardown may have come and gone since the check above.
-  if (client->ended()) table.EndWaits(client->id());
+  // Either may have come and gone since the checks above.
+  if (client->ended() || cancellation.stop_requested()) EndWaits(*client);
 }
 
 void Open(std::unique_ptr<Call> call) {
@@ -260,17 +267,17 @@ absl::Status ResumeEndpoint(Client& client, const v1::KeptEndpointRequest& reque
 }  // namespace
 
 void AddNamesService(Router& router) {
-  router.Add("Names", "CheckName", Check);
-  router.Add("Names", "CreateName", Create);
-  router.Add("Names", "AddNamePart", AddPart);
-  router.Add("Names", "CommitName", Commit);
-  router.AddDeferred("Names", "OpenName", Open);
-  router.Add("Names", "ListNames", List);
-  router.Add("Names", "RemoveName", Remove);
-  router.Add("Names", "ExportName", Export);
-  router.Add("Names", "KeepEndpoint", KeepEndpoint);
-  router.Add("Names", "DropEndpoint", DropEndpoint);
-  router.Add("Names", "ResumeEndpoint", ResumeEndpoint);
+  router.Add("Names.CheckName", Check);
+  router.Add("Names.CreateName", Create);
+  router.Add("Names.AddNamePart", AddPart);
+  router.Add("Names.CommitName", Commit);
+  router.Add("Names.OpenName", {Router::Kind::kWait, Open, EndWaits});
+  router.Add("Names.ListNames", List);
+  router.Add("Names.RemoveName", Remove, Router::Kind::kRelease);
+  router.Add("Names.ExportName", Export);
+  router.Add("Names.KeepEndpoint", KeepEndpoint);
+  router.Add("Names.DropEndpoint", DropEndpoint, Router::Kind::kRelease);
+  router.Add("Names.ResumeEndpoint", ResumeEndpoint);
 }
 
 }  // namespace rdmareg

@@ -135,19 +135,20 @@ absl::Status OpenDirect(Client& client, const v1::OpenDirectRequest& request,
 }  // namespace
 
 void AddRegistryService(const Host& host, Router& router) {
-  router.AddPublic("Registry", "GetVersion", [epoch = host.epoch](std::unique_ptr<Call> call) {
+  const auto get_version = [epoch = host.epoch](std::unique_ptr<Call> call) {
     v1::GetVersionResponse response;
     response.set_release(RDMAREG_RELEASE);
     response.set_min_protocol(proto::kMinProtocol);
     response.set_max_protocol(proto::kMaxProtocol);
     response.set_epoch(epoch);
     call->Answer(absl::OkStatus(), response);
-  });
-  router.Add("Registry", "Describe", Describe);
-  router.Add("Registry", "Register", Register);
-  router.Add("Registry", "Release", Release);
-  router.Add("Registry", "TakeEvents", TakeEvents);
-  router.Add("Registry", "OpenDirect", OpenDirect);
+  };
+  router.Add("Registry.GetVersion", {Router::Kind::kPublic, get_version});
+  router.Add("Registry.Describe", Describe);
+  router.Add("Registry.Register", Register);
+  router.Add("Registry.Release", Release, Router::Kind::kRelease);
+  router.Add("Registry.TakeEvents", TakeEvents, Router::Kind::kRelease);
+  router.Add("Registry.OpenDirect", OpenDirect);
 }
 
 }  // namespace rdmareg

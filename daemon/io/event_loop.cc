@@ -94,12 +94,15 @@ void EventLoop::Run() {
     }
   }
 
-  while (!watchers_.empty()) Unwatch(watchers_.begin()->first);
-  timers_.clear();
   std::vector<Task> dropped;
   absl::MutexLock lock(&mu_);
   ended_ = true;
   dropped.swap(posted_);
+}
+
+void EventLoop::Clear() {
+  while (!watchers_.empty()) Unwatch(watchers_.begin()->first);
+  timers_.clear();
 }
 
 int EventLoop::RunTimers() {

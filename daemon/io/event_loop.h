@@ -49,9 +49,11 @@ class EventLoop {
   void Post(Task task) ABSL_LOCKS_EXCLUDED(mu_);
   absl::Status Call(absl::FunctionRef<absl::Status()> task);
 
-  // Returns after Stop, having let go of all watchers and timers.
+  // Returns after Stop.
   void Run();
   void Stop() { stopping_ = true; }
+  // Lets go of all watchers and timers.
+  void Clear();
 
  private:
   EventLoop(UniqueFd epoll, UniqueFd wake) : epoll_(std::move(epoll)), wake_(std::move(wake)) {}

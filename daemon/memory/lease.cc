@@ -54,7 +54,8 @@ absl::StatusOr<LeaseUse> Lease::Use() {
 void Lease::EndUse() {
   const uint64_t state = state_ -= kOneUse;
   if (state >= kOneUse || (state & (kDeferred | kDropped)) != kDeferred) return;
-  cache_->tenant().workers().Post([lease = shared_from_this()] { lease->Drop().IgnoreError(); });
+  cache_->tenant().workers().PostRelease(
+      [lease = shared_from_this()] { lease->Drop().IgnoreError(); });
 }
 
 absl::Status Lease::Release(bool defer) {

@@ -13,6 +13,11 @@ namespace {
 
 constexpr absl::Duration kSharedMissLimit = absl::Seconds(20);
 
+// A hash table never shrinks by itself, and a tenant outlives its clients.
+void ShrinkIfSparse(auto& table) {
+  if (table.capacity() > 1024 && table.size() < table.capacity() / 64) table.rehash(0);
+}
+
 // Checks a request against the descriptor that came with it, before the cache can answer: a
 // read-only descriptor must not find a writable region. Fills in what the request implies.
 absl::Status ResolveRequest(const Source& source, LeaseRequest& request) {
@@ -176,6 +181,7 @@ absl::Status RegionCache::Deregister(Region& region) {
   state_changed_.SignalAll();
   if (ended.ok()) {
     entries_.erase(region.id());
+    ShrinkIfSparse(entries_);
     return ended;
   }
   entries_.at(region.id()).state = RegionState::kStuck;
@@ -202,6 +208,7 @@ absl::Status RegionCache::Detach(Lease& lease) {
   {
     absl::MutexLock lock(&mu_);
     leases_.erase(&lease);
+    ShrinkIfSparse(leases_);
   }
   return ReleaseHolds(lease.regions());
 }

@@ -246,7 +246,7 @@ void NameTable::SetTimer(NameClock::time_point when) {
   timer_ = loop_.After(when - NameClock::now(), [table = weak_from_this()] {
     if (const auto self = table.lock()) {
       self->timer_.reset();
-      self->tenant().workers().Post([self] { self->Tick(); });
+      self->tenant().workers().PostRelease([self] { self->Tick(); });
     }
   });
 }

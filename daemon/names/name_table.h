@@ -162,7 +162,7 @@ class NameTable : public std::enable_shared_from_this<NameTable> {
   mutable absl::Mutex mu_;
   std::map<VersionId, Entry> versions_ ABSL_GUARDED_BY(mu_);
   std::map<std::string, Name> names_ ABSL_GUARDED_BY(mu_);
-  std::vector<Waiter> waiters_ ABSL_GUARDED_BY(mu_);  // Each holds a call, which is charged.
+  std::vector<Waiter> waiters_ ABSL_GUARDED_BY(mu_);  // Each holds a call, which is counted.
   // Why the latest few names have ended, oldest first.
   std::deque<std::pair<std::string, absl::Status>> end_reasons_ ABSL_GUARDED_BY(mu_);
   bool closed_ ABSL_GUARDED_BY(mu_) = false;

@@ -1,6 +1,7 @@
 #include "daemon/rpc/grpc_support.h"
 
 #include <google/protobuf/stubs/logging.h>
+#include <grpc/grpc.h>
 #include <grpc/support/log.h>
 
 #include <cstdlib>
@@ -29,6 +30,8 @@ void SetUpGrpc() {
       [](google::protobuf::LogLevel, const char*, int, const std::string& message) {
         Log(Severity::kDebug, "protobuf: %s", message);
       });
+  // Never undone: the library's shutdown would wait for ever for a thread that it failed to start.
+  grpc_init();
 }
 
 void ServeQueue(grpc::CompletionQueue& queue) {
@@ -37,11 +40,26 @@ void ServeQueue(grpc::CompletionQueue& queue) {
   while (queue.Next(&tag, &ok)) static_cast<GrpcTag*>(tag)->OnEvent(ok);
 }
 
+bool ParseMessage(grpc::ByteBuffer& bytes, google::protobuf::MessageLite& message) {
+  grpc::Slice slice;
+  const bool present = bytes.DumpToSingleSlice(&slice).ok();
+  bytes.Clear();
+  return present && message.ParseFromArray(slice.begin(), static_cast<int>(slice.size()));
+}
+
+grpc::ByteBuffer SerializeMessage(const google::protobuf::MessageLite& message) {
+  const grpc::Slice slice(message.SerializeAsString());
+  return {&slice, 1};
+}
+
 grpc::Status FailureOf(grpc::ServerContext& context, const absl::Status& why) {
-  constexpr size_t kMaxBytes = 2000;  // Escaped, it must fit the peer's limit on metadata.
+  // gRPC may send each byte as three, and the result must fit the peer's limit of 8 KiB on
+  // metadata.
+  constexpr size_t kMaxBytes = 2000;
+  const std::string text = Printable(std::string(why.message().substr(0, kMaxBytes)));
   context.AddTrailingMetadata(proto::kReasonMetadata, ReasonName(ReasonOf(why)));
-  return {static_cast<grpc::StatusCode>(why.code()),
-          Printable(std::string(why.message().substr(0, kMaxBytes)))};
+  // The cut may split a character.
+  return {static_cast<grpc::StatusCode>(why.code()), Printable(text.substr(0, kMaxBytes))};
 }
 
 }  // namespace rdmareg

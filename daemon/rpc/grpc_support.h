@@ -2,8 +2,10 @@
 #ifndef RDMAREG_DAEMON_RPC_GRPC_SUPPORT_H_
 #define RDMAREG_DAEMON_RPC_GRPC_SUPPORT_H_
 
+#include <google/protobuf/message_lite.h>
 #include <grpcpp/completion_queue.h>
 #include <grpcpp/server_context.h>
+#include <grpcpp/support/byte_buffer.h>
 
 #include "absl/status/status.h"
 
@@ -21,6 +23,10 @@ class GrpcTag {
 
 // Hands the queue's events to their tags, until it has been shut down and is empty.
 void ServeQueue(grpc::CompletionQueue& queue);
+
+// ParseMessage empties `bytes`.
+bool ParseMessage(grpc::ByteBuffer& bytes, google::protobuf::MessageLite& message);
+grpc::ByteBuffer SerializeMessage(const google::protobuf::MessageLite& message);
 
 // A failure as the caller gets it, with its reason added to the call's trailers.
 grpc::Status FailureOf(grpc::ServerContext& context, const absl::Status& why);

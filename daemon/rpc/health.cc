@@ -1,7 +1,5 @@
 #include "daemon/rpc/health.h"
 
-#include <grpcpp/impl/codegen/proto_utils.h>
-
 #include <utility>
 
 #include "absl/time/clock.h"
@@ -29,17 +27,11 @@ grpc::Status CheckKnown(const HealthCheckResponse& state) {
 HealthCheckResponse StateOf(grpc::ByteBuffer& bytes) {
   constexpr size_t kMaxRequestBytes = 256;
   HealthCheckRequest request;
-  if (bytes.Length() > kMaxRequestBytes ||
-      !grpc::SerializationTraits<HealthCheckRequest>::Deserialize(&bytes, &request).ok()) {
+  if (bytes.Length() > kMaxRequestBytes || !ParseMessage(bytes, request)) {
     request.set_service("?");
   }
   bytes.Clear();
   return StateOf(request);
-}
-
-grpc::ByteBuffer BytesOf(const HealthCheckResponse& response) {
-  const grpc::Slice slice(response.SerializeAsString());
-  return {&slice, 1};
 }
 
 class SyncHealth final : public grpc::health::v1::Health::Service {
@@ -73,7 +65,7 @@ class AsyncHealth::Check final : public GrpcTag {
   void OnEvent(bool ok) override {
     const auto answer = [this] {
       const HealthCheckResponse state = StateOf(request_);
-      writer_.Finish(BytesOf(state), CheckKnown(state), this);
+      writer_.Finish(SerializeMessage(state), CheckKnown(state), this);
     };
     if (ok && !std::exchange(arrived_, true) && health_.UnlessStopped(answer)) {
       return Await(health_);
@@ -105,7 +97,7 @@ class AsyncHealth::Watch final : public GrpcTag {
 
   void OnEvent(bool ok) override {
     if (ok && !std::exchange(arrived_, true)) {
-      const auto answer = [this] { writer_.Write(BytesOf(StateOf(request_)), this); };
+      const auto answer = [this] { writer_.Write(SerializeMessage(StateOf(request_)), this); };
       events_left_ = health_.UnlessStopped(answer) ? 2 : 1;
       return Await(health_);
     }

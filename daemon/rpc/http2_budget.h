@@ -5,10 +5,13 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
+
+struct nghttp2_hd_inflater;
 
 namespace rdmareg {
 
@@ -24,21 +27,31 @@ class Http2Budget {
   static constexpr size_t kMaxUnfinishedStreams = 256;
   static constexpr uint64_t kMaxUnfinishedBytes = 4 << 20;
   static constexpr size_t kMaxHeaderBytes = 4096;
+  // gRPC gets the same limit, and must never meet it: Debian's can be made to abort as it enforces
+  // it (CVE-2023-1428). Compression lets a few bytes stand for many, so we decode the headers too.
+  static constexpr size_t kMaxDecodedHeaderBytes = 16 << 10;
   static constexpr int kResetBurst = 256;
   static constexpr std::chrono::milliseconds kResetInterval{10};
+
+  Http2Budget();
 
   // Takes the next bytes from the client. After a failure the connection must end.
   absl::Status Consume(std::span<const std::byte> bytes, Clock::time_point now);
 
  private:
   absl::Status CountFrame(Clock::time_point now);
+  absl::Status CountHeaders(std::span<const std::byte> fragment);
   void Finish(uint32_t stream);
 
-  size_t skip_ = 24;  // What is left of the preface, or of a frame's payload.
+  size_t skip_ = 24;          // What is left of the preface, or of a frame's payload.
+  size_t fragment_left_ = 0;  // Of the compressed headers that follow those bytes.
+  bool ends_headers_ = false;
   std::array<uint8_t, 9> header_{};
   size_t header_size_ = 0;
 
   size_t header_bytes_ = 0;  // Of the latest call.
+  size_t decoded_header_bytes_ = 0;
+  std::unique_ptr<nghttp2_hd_inflater, void (*)(nghttp2_hd_inflater*)> inflater_;
   bool acknowledged_ = false;
   uint32_t early_streams_ = 0;
   Clock::time_point resets_paid_;  // When the resets so far will have been within the rate.

@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <stop_token>
 #include <string>
 #include <utility>
 
@@ -27,6 +28,8 @@ class Call {
 
   // Not for a public call.
   virtual Client& client() = 0;
+  // Tells whether the caller has given up, for a call that may wait.
+  virtual std::stop_token cancellation() const = 0;
   virtual absl::Status Parse(Message& request) = 0;
   // `response` is ignored unless `status` is OK.
   virtual void Answer(const absl::Status& status, const Message& response) = 0;
@@ -34,43 +37,46 @@ class Call {
 
 class Router {
  public:
-  struct Route {
-    bool is_public = false;
-    std::function<void(std::unique_ptr<Call>)> handler;
+  using Handler = std::function<void(std::unique_ptr<Call>)>;
+
+  enum class Kind : uint8_t {
+    kPublic,    // It needs no token, and runs on the thread that all tenants share.
+    kOrdinary,  // It counts against the tenant's `requests`.
+    kRelease,   // It gives something back, so no other call can have it refused or delayed.
+    kWait,      // It may wait for another call, so it must hold nothing that the other needs.
   };
-  // By service, then by method.
-  using Routes = std::map<std::string, std::map<std::string, Route>>;
 
-  // The handler runs on a worker of the caller's tenant, and may block.
+  struct Route {
+    Kind kind = Kind::kOrdinary;
+    // Starts on a worker of the caller's tenant, and may keep the call to answer it later.
+    Handler handler;
+    // For kWait: runs on a worker if the caller gives up before the answer.
+    void (*on_cancel)(Client&) = nullptr;
+  };
+
+  // `method` is a name such as "Registry.Register".
+  void Add(const std::string& method, Route route) {
+    routes_["rdmareg.v1." + method] = std::move(route);
+  }
+
+  // For a handler that answers by returning. It may block.
   template <typename Request, typename Response>
-  void Add(const char* service, const char* method,
-           absl::Status (*handler)(Client&, const Request&, Response&)) {
-    AddDeferred(service, method, [handler](std::unique_ptr<Call> call) {
-      Request request;
-      Response response;
-      absl::Status status = call->Parse(request);
-      if (status.ok()) status = handler(call->client(), request, response);
-      call->Answer(status, response);
-    });
+  void Add(const std::string& method, absl::Status (*handler)(Client&, const Request&, Response&),
+           Kind kind = Kind::kOrdinary) {
+    Add(method, {kind, [handler](std::unique_ptr<Call> call) {
+                   Request request;
+                   Response response;
+                   absl::Status status = call->Parse(request);
+                   if (status.ok()) status = handler(call->client(), request, response);
+                   call->Answer(status, response);
+                 }});
   }
 
-  // For a call that may wait for long, and so must not occupy a worker: the handler starts on one,
-  // and may keep the call to answer it later.
-  void AddDeferred(const char* service, const char* method,
-                   std::function<void(std::unique_ptr<Call>)> handler) {
-    routes_[service][method] = {.handler = std::move(handler)};
-  }
-
-  // For a call that needs no token. The handler runs on the thread that all tenants share.
-  void AddPublic(const char* service, const char* method,
-                 std::function<void(std::unique_ptr<Call>)> handler) {
-    routes_[service][method] = {.is_public = true, .handler = std::move(handler)};
-  }
-
-  const Routes& routes() const { return routes_; }
+  // Every method of the services has a route.
+  const Route& Find(const std::string& full_name) const { return routes_.at(full_name); }
 
  private:
-  Routes routes_;
+  std::map<std::string, Route> routes_;
 };
 
 }  // namespace rdmareg

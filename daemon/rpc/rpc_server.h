@@ -11,7 +11,8 @@
 namespace rdmareg {
 
 // The gRPC server behind every rpc.sock, with health and reflection. One thread reads all
-// connections, checks each call's token and quota, and hands it to its tenant's workers.
+// connections, checks each call's token and quota, hands it to its tenant's workers, and
+// sends their answer.
 class RpcServer {
  public:
   static absl::StatusOr<std::unique_ptr<RpcServer>> Start(Host& host, Router router);

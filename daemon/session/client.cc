@@ -18,6 +18,12 @@ namespace {
 
 std::atomic<uint64_t> next_id = 1;
 
+std::shared_ptr<Quota> NewCallAllowance() {
+  Limits limits;
+  limits[Resource::kRequests] = Client::kCallAllowance;
+  return std::make_shared<Quota>("the client", limits);
+}
+
 }  // namespace
 
 Client::Client(Host& host, std::shared_ptr<const PeerSocket> connection, Mapping status_page,
@@ -29,6 +35,8 @@ Client::Client(Host& host, std::shared_ptr<const PeerSocket> connection, Mapping
       command_(ReadCommand(peer().pid)),
       since_(absl::Now()),
       direct_(direct),
+      release_calls_(NewCallAllowance()),
+      waiting_calls_(NewCallAllowance()),
       domains_(state().domains, direct),
       inbox_(tenant()),
       events_(std::move(status_page), connection_->socket.get()),
@@ -69,6 +77,11 @@ absl::StatusOr<uint64_t> Client::SendDescriptors(std::span<const int> fds) {
     return Error(Reason::kBusy,
                  "the client has too many descriptors unread; read fd.sock and send credit");
   }
+  if (error == ETOOMANYREFS) {
+    return Error(Reason::kExhausted,
+                 "the daemon has too many descriptors in flight to its clients; try again, or ask "
+                 "the operator to raise its limit on open files");
+  }
   return SystemError(Reason::kUnavailable, error, "cannot send descriptors to the client");
 }
 
@@ -89,7 +102,7 @@ void Client::QueueRelease(std::span<const LeaseId> ids) {
     ++release_frames_;
     if (std::exchange(releasing_, true)) return;
   }
-  tenant().workers().Post([self = shared_from_this()] { self->ReleaseQueued(); });
+  tenant().workers().PostRelease([self = shared_from_this()] { self->ReleaseQueued(); });
 }
 
 void Client::ReleaseQueued() {
@@ -110,7 +123,7 @@ void Client::ReleaseQueued() {
     releasing_ = release_frames_ != frames;
     if (!releasing_) return;
   }
-  tenant().workers().Post([self = shared_from_this()] { self->ReleaseQueued(); });
+  tenant().workers().PostRelease([self = shared_from_this()] { self->ReleaseQueued(); });
 }
 
 void Client::Disconnect(const absl::Status& why) {
@@ -119,7 +132,7 @@ void Client::Disconnect(const absl::Status& why) {
   events_.MarkEnded(ReasonOf(why));
   SendRefusal(connection_->socket.get(), why);
   shutdown(connection_->socket.get(), SHUT_RDWR);
-  tenant().workers().Post([self = shared_from_this()] { self->Teardown(); });
+  tenant().workers().PostRelease([self = shared_from_this()] { self->Teardown(); });
   inbox_.Close();
 }
 
@@ -133,6 +146,7 @@ void Client::Teardown() {
     for (const auto& lease : leases) lease->Drop().IgnoreError();
   });
   host_.clients.Remove(*this);
+  TrimHeapSoon(host_);
 }
 
 void Client::NoteRevoked(const Lease& lease, const std::string& why) {

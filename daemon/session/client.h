@@ -27,6 +27,9 @@ struct Host;
 // shared through DestroyedOnWorker, so any thread may hold it.
 class Client : public LeaseHolder, public std::enable_shared_from_this<Client> {
  public:
+  // More than the library can have in flight on its three connections to rpc.sock.
+  static constexpr uint64_t kCallAllowance = 128;
+
   Client(Host& host, std::shared_ptr<const PeerSocket> connection, Mapping status_page,
          bool direct);
 
@@ -47,6 +50,10 @@ class Client : public LeaseHolder, public std::enable_shared_from_this<Client> {
   EventQueue& events() { return events_; }
   LeaseTable& leases() { return leases_; }
   ClientEndpoints& endpoints() { return endpoints_; }
+  // Calls that give something back, and calls that wait for a name, count against these and not
+  // against the tenant's `requests`, so that neither kind can keep another call out.
+  Quota& release_calls() { return *release_calls_; }
+  Quota& waiting_calls() { return *waiting_calls_; }
 
   // The owner to give a lease that is meant for this client.
   LeaseOwner AsOwner(std::string label) { return {weak_from_this(), id_, std::move(label)}; }
@@ -79,6 +86,8 @@ class Client : public LeaseHolder, public std::enable_shared_from_this<Client> {
   const std::string command_;
   const absl::Time since_;
   const bool direct_;
+  const std::shared_ptr<Quota> release_calls_;
+  const std::shared_ptr<Quota> waiting_calls_;
 
   std::atomic<bool> ended_ = false;
   absl::once_flag torn_down_;

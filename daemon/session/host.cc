@@ -1,5 +1,7 @@
 #include "daemon/session/host.h"
 
+#include <malloc.h>
+
 #include <optional>
 #include <vector>
 
@@ -51,15 +53,28 @@ void HandleDeviceEvent(Host& host, const DeviceEvent& event) {
           event.what);
 
   for (const std::shared_ptr<Client>& client : host.clients.All()) {
-    if (lost) client->tenant().workers().Post([client] { client->domains().DropFailed(); });
+    if (lost) client->tenant().workers().PostRelease([client] { client->domains().DropFailed(); });
     if (!client->tenant().policy()->AllowsDevice(event.device->name())) continue;
     client->events().Post(
         {.kind = *kind, .device = event.device->name(), .port = event.port, .message = event.what});
   }
   if (!lost) return;
   for (const std::shared_ptr<TenantState>& state : host.tenants.All()) {
-    state->tenant->workers().Post([state, event] { RevokeRegionsOn(*state->regions, event); });
+    state->tenant->workers().PostRelease(
+        [state, event] { RevokeRegionsOn(*state->regions, event); });
   }
+}
+
+void TrimHeapSoon(Host& host) {
+  if (host.trim_pending.exchange(true)) return;
+  host.loop.Post([&host] {
+    host.loop.After(std::chrono::milliseconds(500), [&host] {
+      Workers().Post([&host] {
+        host.trim_pending = false;
+        malloc_trim(0);
+      });
+    });
+  });
 }
 
 }  // namespace rdmareg

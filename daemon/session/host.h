@@ -1,6 +1,7 @@
 #ifndef RDMAREG_DAEMON_SESSION_HOST_H_
 #define RDMAREG_DAEMON_SESSION_HOST_H_
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -55,11 +56,17 @@ struct Host {
   DrainedDevices drained{};
   Transfers transfers{};
   Clients clients{};
+  std::atomic<bool> trim_pending = false;
 };
 
 // Logs the event and tells the clients that may use its device. If the device is lost, each
 // tenant's workers revoke its regions there. Never blocks.
 void HandleDeviceEvent(Host& host, const DeviceEvent& event);
+
+// Has the free pages of the heap returned to the kernel, which malloc does only for those at its
+// end. That takes a walk over the heap, so requests that come close together share one. Never
+// blocks.
+void TrimHeapSoon(Host& host);
 
 }  // namespace rdmareg
 

@@ -63,7 +63,8 @@ absl::Status MakeError(Reason reason, const std::string& message) {
 }
 
 absl::Status SystemError(Reason reason, int error, const std::string& what) {
-  const bool shortage = error == ENOMEM || error == EMFILE || error == ENFILE || error == ENOSPC;
+  const bool shortage =
+      error == ENOMEM || error == EMFILE || error == ENFILE || error == ENOSPC || error == EFBIG;
   return Error(shortage ? Reason::kExhausted : reason, "%s: %s", what,
                std::generic_category().message(error));
 }

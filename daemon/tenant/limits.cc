@@ -32,8 +32,8 @@ Limits DefaultHostLimits() {
   limits[Resource::kEndpoints] = 16384;
   limits[Resource::kNames] = 16384;
   limits[Resource::kClients] = std::min<uint64_t>(descriptors / 6, 8192);
-  limits[Resource::kConnections] = std::min<uint64_t>(descriptors / 6, 16384);  // Two each.
-  limits[Resource::kDescriptors] = descriptors / 2;
+  limits[Resource::kConnections] = std::min<uint64_t>(descriptors / 6, 16384);  // Three each.
+  limits[Resource::kDescriptors] = descriptors / 3;
   limits[Resource::kRequests] = 8192;
   return limits;
 }
@@ -48,7 +48,7 @@ Limits DefaultTenantLimits() {
   limits[Resource::kEndpoints] = 1024;
   limits[Resource::kNames] = 1024;
   limits[Resource::kClients] = 256;
-  limits[Resource::kConnections] = 512;
+  limits[Resource::kConnections] = 768;  // The library may have three for each client.
   limits[Resource::kDescriptors] = 4096;
   limits[Resource::kRequests] = 512;
 

@@ -20,7 +20,7 @@ enum class Resource : uint8_t {
   kClients,      // Connections to fd.sock.
   kConnections,  // Connections to rpc.sock.
   kDescriptors,  // Held by the daemon, other than those connections.
-  kRequests,     // Calls that are waiting or running.
+  kRequests,     // Calls in progress, except those that give back or wait for a name.
 };
 
 // The keys in the configuration file, in the order of Resource.

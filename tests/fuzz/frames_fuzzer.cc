@@ -46,7 +46,8 @@ void FuzzFrames(FuzzedDataProvider& input) {
   };
   REQUIRE(host.loop.Call(serve).ok());
 
-  if (input.ConsumeBool()) SendPacket(ours.get(), proto::Bytes(proto::Hello{}));
+  if (input.ConsumeBool())
+    SendPacket(ours.get(), proto::Bytes(proto::Hello{.features = proto::kFeatureReleaseFrames}));
   for (int frames = 0; frames < 16 && input.remaining_bytes() > 0; ++frames) {
     const std::vector<int> fds(input.ConsumeIntegralInRange<size_t>(0, kMaxPacketFds),
                                host.liveness.fd());

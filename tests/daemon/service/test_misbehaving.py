@@ -215,12 +215,34 @@ def test_a_flood_without_a_token_ends_its_connection(daemon, red_dir, opening, r
     wait_until(flood, "the refusal to be audited")
 
 
-def test_a_bad_header_in_a_large_set_is_survived(red_dir, check_blue):
+@pytest.mark.parametrize("repeats", [100, 200])
+@pytest.mark.parametrize("flags, prefix", [(4, b""), (0x24, bytes(5)), (0xc, b"\0")],
+                         ids=["plain", "priority", "padded"])
+def test_a_bad_header_in_a_large_set_is_survived(daemon, red_dir, repeats, flags, prefix):
+    """gRPC aborts if it finds such a set over its limit, which lies between these two sizes."""
     stored = b"\x40\1x\x7e" + b"y" * 126  # Each byte 0xbe repeats it.
-    headers = b"\0\2te\1x" + stored + b"\xbe" * 200
+    headers = prefix + b"\0\2te\1x" + stored + b"\xbe" * repeats
+    ping = b"any text"
     with w.dial(red_dir, "rpc.sock") as stream:
-        stream.sendall(PREFACE + http2_frame(1, 4, 1, headers))
-        check_blue()
+        stream.sendall(PREFACE + ACKNOWLEDGE + http2_frame(1, flags, 1, headers)
+                       + http2_frame(6, 0, 0, ping))
+        answer = b""
+        while ping not in answer and (more := stream.recv(4096)):
+            answer += more
+    refused = repeats == 200 or flags == 0xc
+    assert (ping not in answer) == refused
+    if refused:
+        wait_until(lambda: "headers are over" in daemon.log(), "the refusal to be audited")
+
+
+def test_messages_larger_than_a_sockets_buffer_arrive_whole(red, buffer):
+    names = [f"{i:04}" * 150 for i in range(1024)]
+    calls = [red.start("Register", ranges=[
+        pb.Range(descriptor_id=sent, length=1, devices=[name]) for name in names])
+        for sent in [red.send(buffer) for _ in range(3)]]
+    for call in calls:
+        for name, result in zip(names, call.result().results, strict=True):
+            assert name in result.error.message
 
 
 def test_descriptors_that_block_on_close_hold_up_only_their_tenant(daemon, red, lingering, buffer,

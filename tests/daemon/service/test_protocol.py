@@ -1,5 +1,6 @@
 """The daemon keeps to docs/protocol.md, as a stock gRPC client sees it."""
 
+import contextlib
 import fcntl
 import mmap
 import os
@@ -241,3 +242,15 @@ def test_a_revocation_is_announced_on_the_page_and_the_socket(daemon, connect, b
         assert (taken.more, taken.generation) == (False, 1)
     assert bystander.generation() == 0 and not select.select([bystander.frames], [], [], 0)[0]
     assert wire.usage()["leases"] == 1
+
+
+def test_a_token_serves_several_connections_and_outlasts_them(daemon, wire, buffer):
+    ids = [wire.register(buffer, 0, 1 + i, w.WRITE).id for i in range(6)]
+    wire.channel.close()
+    while ids:
+        with contextlib.ExitStack() as stack:
+            for channel in [stack.enter_context(w.channel(daemon.client_dir)) for _ in range(3)]:
+                reply = wire.method("Registry", "Release", channel)(
+                    pb.ReleaseRequest(leases=[ids.pop()]), DEADLINE, wire.metadata)
+                assert reply.results[0].reason == 0
+    assert daemon.totals() == {"clients": 1, "regions": 0, "leases": 0, "bytes": 0}

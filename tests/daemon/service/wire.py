@@ -11,6 +11,7 @@ import sys
 import tempfile
 
 import grpc
+from google.protobuf import symbol_database
 
 from tests.support import DEADLINE, ROOT
 
@@ -108,6 +109,17 @@ class WireClient:
     def start(self, method, **fields):
         request = getattr(pb, method + "Request")(**fields)
         return getattr(self.stub, method).future(request, metadata=self.metadata, timeout=DEADLINE)
+
+    def method(self, service, name, channel=None):
+        """Any method whose messages have been imported, on this client's channel or another."""
+        symbols = symbol_database.Default()
+        method = symbols.pool.FindServiceByName(f"rdmareg.v1.{service}").methods_by_name[name]
+        return (channel or self.channel).unary_unary(
+            f"/rdmareg.v1.{service}/{name}", lambda request: request.SerializeToString(),
+            symbols.GetSymbol(method.output_type.full_name).FromString)
+
+    def invoke(self, service, name, request):
+        return self.method(service, name)(request, DEADLINE, self.metadata)
 
     def start_register(self, fd, offset, length, access=READ, **fields):
         fields.setdefault("descriptor_id", None if fd is None else self.send(fd))
