@@ -37,10 +37,10 @@ void StagingCopies::AddExtent(uint64_t position, const Lease& lease, uint64_t of
 
 Status StagingCopies::CopyBeforePost(uint64_t end, Deadline deadline) {
   if (!inbound_) return CopyUntil(end, deadline);
+  // A copy of no bytes fails just as the real one would, but before a message has been used up.
+  ranges_.clear();
   for (const Target& target : targets_) {
-    const std::shared_ptr<Buffer> buffer = target.buffer.lock();
-    if (buffer && target.staged)
-      RDMAREG_TRY(StagingBuffer::Of(*buffer)->AwaitPendingCopy(deadline));
+    if (target.staged) RDMAREG_TRY(CopyRanges(target, deadline));
   }
   return {};
 }

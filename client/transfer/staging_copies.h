@@ -32,8 +32,8 @@ class StagingCopies {
   bool needed_after_completion() const { return inbound_ && !extents_.empty(); }
   uint64_t copied() const { return copied_; }
 
-  // Stages the outbound bytes before `end`. For inbound ones, it waits for any earlier copy that
-  // still uses their staging memory.
+  // Stages the outbound bytes before `end`. For inbound ones, it checks that the program's memory
+  // is still there, and waits for any earlier copy that uses their staging memory.
   Status CopyBeforePost(uint64_t end, Deadline deadline);
   // Hands the inbound bytes before `end` to the program's memory, or flushes them to their GPU.
   // Fails as stale if a staged lease has been released.

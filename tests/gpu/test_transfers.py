@@ -167,3 +167,22 @@ def test_a_completion_flushes_inbound_bytes_to_the_gpu(gpu, daemon):
     assert gpu.count("Flush") == 0
     endpoint.read(lease, far.remote()).wait()
     assert gpu.count("Flush") == 1
+
+
+@only_cuda
+@pytest.mark.parametrize("staged", [False, True])
+def test_no_post_takes_a_lease_whose_memory_was_mapped_again(gpu, daemon, staged):
+    client = gpu.start(daemon)
+    endpoint, _other = loopback(client)
+    far, memory = client.allocate(100, "rw"), gpu.reserve(1, [0])
+    gpu.write(memory, pattern(100))
+    lease = client.register(memory[:100], force_staging=staged)
+    endpoint.write(lease, far.remote()).wait()
+    gpu.unmap(memory, 0)
+    gpu.map(memory, 0)
+    pages = rdmareg.Pages(lease, far.remote(), [0], [0], 100)
+    for post in (lambda: endpoint.write(lease, far.remote()), lambda: endpoint.write_pages(pages),
+                 lambda: endpoint.read(lease, far.remote()), lambda: endpoint.receive(lease)):
+        with refused("stale", ""):
+            post()
+    assert endpoint.read(far, far.remote()).wait().ok and far.memory == pattern(100)
