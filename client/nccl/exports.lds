@@ -1,0 +1,7 @@
+{
+  global:
+    ncclNetPlugin_v8;
+    ncclNetPlugin_v10;
+  local:
+    *;
+};
