@@ -11,17 +11,20 @@ from tests.support import MACHINE, OUT, Daemon
 
 sys.path.insert(0, str(OUT / "python"))
 from tests.bench import plot, scale  # noqa: E402
+from tests.nccl import bench as nccl  # noqa: E402
 
 # The most that ours / peer may be, or with a sign, the least.
 HOST = {"hit_1k": 1.0, "hit_1k_2t": 0.33, "hit_100k": 0.5, "miss_one": 1.3, "miss_batch": 1.5,
         "neighbour": 3, "ring": 3}
 GUEST = {"model": 0.2, "write_bw": -0.9, "write_lat": 1.5, "paged": 1.2}
 GPU = {"gpu_hit": 1.5, "gpu_staged": -0.9}
+# Below 16 MiB there is no target, since the ranks' turns on the one GPU decide the time.
+NCCL = {name: 1.0 if size >= 16 else None for name, size in nccl.MEBIBYTES.items()}
 SCALE = {scale.idle: {"idle_memory": 1, "idle_cpu": 1},
          scale.regions: {"region_memory": 1, "region_scale": 1.2},
          scale.clients: {"client_memory": 1, "client_scale": 1.2},
          scale.killed: {"killed": 1}}
-TARGETS = {name: target for group in (HOST, GUEST, GPU, *SCALE.values())
+TARGETS = {name: target for group in (HOST, GUEST, GPU, NCCL, *SCALE.values())
            for name, target in group.items()}
 
 
@@ -43,6 +46,7 @@ def measure(wanted):
                            *in_guest)
     if wanted & GPU.keys():
         yield from native(OUT / "test/gpu_bench")
+    yield from nccl.rows([name for name in NCCL if name in wanted])
     for function, names in SCALE.items():
         if wanted & names.keys():
             yield from function()
@@ -58,10 +62,12 @@ def with_spread(figures):
 
 def print_row(row):
     ratio, target = row["ratio"], TARGETS[row["id"]]
-    verdict = "met" if (ratio <= target if target > 0 else ratio >= -target) else "MISSED"
+    verdict = "none"
+    if target is not None:
+        met = ratio <= target if target > 0 else ratio >= -target
+        verdict = f"{'≤' if target > 0 else '≥'} {abs(target):<5}{'met' if met else 'MISSED'}"
     print(f"{row['id']:14}{with_spread(row['ours']):>16}{with_spread(row['peer']):>16} "
-          f"{row['unit']:6}{ratio:7.2f}  {'≤' if target > 0 else '≥'} {abs(target):<5}{verdict}",
-          flush=True)
+          f"{row['unit']:6}{ratio:7.2f}  {verdict}", flush=True)
 
 
 def main():
