@@ -209,8 +209,11 @@ Ref Probe(Directory& directory, CallTimeout& timeout) {
 
 Client::~Client() {
   clients.erase(this);
-  const WithoutGil scope;
-  rdmareg_close(raw);
+  {
+    const WithoutGil scope;
+    rdmareg_close(raw);
+  }
+  DropReleasedOwners();
 }
 
 std::vector<Handle<Client>> Client::All() {

@@ -271,14 +271,12 @@ bool Lease::Acquired(rdmareg_reason reason) {
 void Lease::Finalize() {
   rdmareg_lease* const handle = std::exchange(raw, nullptr);
   if (handle == nullptr || inherited()) return;
-  Retained* retained = nullptr;
-  if (owner.get() != Py_None) {
-    retained = new Retained{std::exchange(owner, None())};
-    ++Reaper::OfThisProcess().retained;
-  }
+  // Even a lease with no owner counts, since the library may need a later call to send its release.
+  auto* const retained = new Retained{std::exchange(owner, None())};
+  ++Reaper::OfThisProcess().retained;
   {
     const WithoutGil scope;
-    rdmareg_release_async(handle, retained != nullptr ? OnReleased : nullptr, retained);
+    rdmareg_release_async(handle, OnReleased, retained);
   }
   DropReleasedOwners();
   Reaper::OfThisProcess().Start();

@@ -99,7 +99,7 @@ class Client(NameMethods):
         local_write: by default, wherever the memory is writable.
         devices: the NICs' names. By default, the nearest one.
         label: shown to the operator.
-        require_direct, force_staging, allow_staging: whether memory goes through a twin.
+        require_direct, force_staging, allow_staging: whether memory goes through a staging copy.
         """
         native = register_options(access, options)
         if isinstance(memory, _register.FdRange):

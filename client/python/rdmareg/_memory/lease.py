@@ -171,12 +171,13 @@ class Lease:
         """Call this before a peer reads ("to_peer") and after it wrote ("from_peer").
 
         It waits for `event` and `stream` (by default the framework's current one; False for none),
-        then copies into or out of a staged lease's twin, or makes writes visible to the GPU.
+        then copies into or out of the staging copy, if there is one, or makes writes visible to the
+        GPU.
 
-        On a staged lease the copy overwrites every byte that you name, and by default you name the
-        whole lease. So "from_peer" replaces your own changes with the twin's old bytes wherever
-        the peer did not write, and "to_peer" replaces whatever a peer has written and you have
-        not yet synced. If only part has changed, name that part in one of these ways:
+        On a staged lease this overwrites every byte that you name, and by default you name the
+        whole lease. So "from_peer" replaces your own changes with the staging copy's old bytes
+        wherever the peer did not write, and "to_peer" replaces whatever a peer has written and you
+        have not yet synced. If only part has changed, name that part in one of these ways:
 
         offset, length: one range. No length means to the end.
         ranges: a list of (offset, length).

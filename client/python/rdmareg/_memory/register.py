@@ -38,7 +38,7 @@ def _locate(
             placeholder.append(Lease(_native.allocate(client, 1, own)))
         byte = placeholder[0]
         return span._replace(pointer=byte.pointer or 0, owner=(span.owner, byte)), options
-    if options.may_stage_for_peers:  # Then registration fills the twin.
+    if options.may_stage_for_peers:  # Then registration fills the staging copy.
         _order.wait_for_current(span)
     return span, _native.for_read_only_memory(options) if span.read_only else options
 
