@@ -14,6 +14,7 @@ StagingBuffer::StagingBuffer(uintptr_t start, uint64_t length, std::optional<gpu
   fd_offset = memory_->OffsetOf(start);
   path = Path::kStaged;
   if (!span_) return;
+  remappable = span_->kind() == gpu::Allocation::Kind::kChunk;
   context = span_->context();
   near = context->runtime().PciAddress(context->gpu.ordinal);
 }

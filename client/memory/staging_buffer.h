@@ -41,9 +41,11 @@ class StagingBuffer final : public Buffer {
   Status Copy(Direction direction, std::span<const Range> ranges, Deadline deadline) {
     return Copy(direction, ranges, deadline, false);
   }
-  Status AwaitPendingCopy(Deadline deadline) { return memory_->AwaitPendingCopy(deadline); }
 
   int fd() const override { return memory_->fd(); }
+  bool StillMapped(uintptr_t start, uint64_t length) const override {
+    return !span_ || span_->Unchanged(start, length);
+  }
   Status SyncToPeer(std::span<const Range> ranges, Deadline deadline) override;
   Status SyncFromPeer(std::span<const Range> ranges, Deadline deadline) override;
   // Waits for the copies under way, and refuses later ones.

@@ -92,7 +92,10 @@ Status StagingMemory::Copy(Direction direction, uintptr_t base, std::span<const 
     return {};
   }
 
-  RDMAREG_TRY(AwaitPendingCopy(deadline));
+  if (copy_pending_) {
+    RDMAREG_TRY(AwaitStream(stream_->context(), stream_->get(), deadline));
+    copy_pending_ = false;
+  }
   gpu::Runtime& runtime = stream_->context().runtime();
   RDMAREG_ASSIGN(const gpu::Scope scope, gpu::Scope::Enter(stream_->context()));
   Status status;
@@ -106,13 +109,6 @@ Status StagingMemory::Copy(Direction direction, uintptr_t base, std::span<const 
   if (!finished.ok()) copy_pending_ = true;
   status.Update(finished);
   return status;
-}
-
-Status StagingMemory::AwaitPendingCopy(Deadline deadline) {
-  if (!copy_pending_) return {};
-  RDMAREG_TRY(AwaitStream(stream_->context(), stream_->get(), deadline));
-  copy_pending_ = false;
-  return {};
 }
 
 }  // namespace rdmareg::client

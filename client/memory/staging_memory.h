@@ -69,11 +69,10 @@ class StagingMemory {
   std::byte* At(uintptr_t address) const { return pages_.data() + (address - origin_); }
 
   // The ranges count from the program's address `base`. The copy has finished on return, unless it
-  // timed out: then the GPU may go on.
+  // timed out: then the GPU may go on. The next copy, even of no ranges, waits for that, and the
+  // NIC must not be given the memory before.
   Status Copy(Direction direction, uintptr_t base, std::span<const Range> ranges,
               Deadline deadline);
-  // Waits for such a copy. The NIC must not be given the memory before.
-  Status AwaitPendingCopy(Deadline deadline);
 
  private:
   StagingMemory(SlabPages pages, uintptr_t origin) : pages_(std::move(pages)), origin_(origin) {}

@@ -41,6 +41,16 @@ def test_it_needs_only_the_runtimes_of_an_older_system():
                          if tuple(map(int, number.split("."))) > NEWEST[name]] == []
 
 
+@pytest.mark.parametrize("sign, folders", [
+    (r"Rdmareg__V1|pb-c\.h|wire/message\.h", {"wire"}),
+    ('extern "C"', {"abi", "include"}),
+])
+def test_the_protocol_and_the_abi_each_stay_in_their_layer(sign, folders):
+    found = {path.relative_to(ROOT / "client").parts[0] for path in (ROOT / "client").rglob("*")
+             if path.suffix in (".cc", ".h") and re.search(sign, path.read_text())}
+    assert found - {"python", "nccl"} == folders
+
+
 def test_it_starts_no_thread(daemon, spawn):
     before, after = spawn(daemon).run("""
         before = os.listdir("/proc/self/task")

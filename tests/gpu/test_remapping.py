@@ -1,15 +1,18 @@
 """A held lease goes stale when VMM memory is unmapped under it, as an engine's sleep mode does."""
 
+import pytest
+
 from tests.gpu.helpers import loopback, only_cuda, refused
 from tests.support import pattern
 
 
 @only_cuda
-def test_a_held_lease_does_not_reach_the_pages_that_were_unmapped(gpu, daemon):
+@pytest.mark.parametrize("staged", [False, True])
+def test_a_held_lease_does_not_reach_the_pages_that_were_unmapped(gpu, daemon, staged):
     client = gpu.start(daemon)
     endpoint, _other = loopback(client)
     pool = gpu.reserve(1, mapped=[0])
-    lease, far = client.register(pool, "rw"), client.allocate(100, "rw")
+    lease, far = client.register(pool, "rw", force_staging=staged), client.allocate(100, "rw")
     gpu.unmap(pool, 0)
     for asleep in (True, False):
         assert not lease.valid
