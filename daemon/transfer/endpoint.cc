@@ -322,7 +322,7 @@ bool Endpoint::PollUnattended() {
 }
 
 void Endpoint::PostLocked(std::function<void(Endpoint&)> step) {
-  tenant_->workers().Post([weak = weak_from_this(), step = std::move(step)] {
+  tenant_->workers().PostRelease([weak = weak_from_this(), step = std::move(step)] {
     const std::shared_ptr<Endpoint> self = weak.lock();
     if (self == nullptr) return;
     const absl::MutexLock control(&self->control_);
@@ -332,7 +332,7 @@ void Endpoint::PostLocked(std::function<void(Endpoint&)> step) {
 
 void Endpoint::Fail(const Failure& failure) {
   if (!MarkFailed(failure)) return;
-  tenant_->workers().Post([weak = weak_from_this(), deadline = absl::Now() + kEventDelay] {
+  tenant_->workers().PostRelease([weak = weak_from_this(), deadline = absl::Now() + kEventDelay] {
     const std::shared_ptr<Endpoint> self = weak.lock();
     if (self == nullptr) return;
     const auto explained = [&]() ABSL_SHARED_LOCKS_REQUIRED(self->mu_) {
@@ -419,8 +419,9 @@ void Endpoint::Recover() {
     if (connected_) RETURN_IF_ERROR(Stop());
     return Start(peer, connection, resume_);
   }();
-  if (!status.ok())
+  if (!status.ok()) {
     Log(Severity::kWarning, "kept endpoint %d has failed: %s", id_, status.message());
+  }
 }
 
 absl::Status Endpoint::Stop() {

@@ -1,4 +1,4 @@
-"""The daemon, its driver or its memory fails under operations, which must end for the true cause."""
+"""The daemon, its driver or its memory fails, and operations must end for the true cause."""
 
 import contextlib
 import fcntl

@@ -312,7 +312,7 @@ TEST_F(DeviceEvents, AFlushThatComesBeforeItsEventTakesTheEventsCause) {
   // With every worker busy, the wait for the event cannot end before the test has delivered it.
   absl::Notification delivered;
   for (int i = 0; i < Workers::kMaxThreads; ++i) {
-    tenant->workers().Post([&] { delivered.WaitForNotification(); });
+    tenant->workers().PostRelease([&] { delivered.WaitForNotification(); });
   }
   nic->Break();
   PostAWrite();
