@@ -58,9 +58,10 @@ void Client::Disconnect() {
     if (!GaveUp(released)) static_cast<void>(connection->AwaitReleases(NewDeadline()));
     RunReleaseCallbacks();
     {
-      // The daemon has not answered for these, so their memory must never be freed.
+      // The daemon has not answered for these, so the program must never free their memory.
+      std::deque<PendingRelease> unanswered;
       const MutexLock lock(mutex_);
-      pending_releases_.clear();
+      unanswered.swap(pending_releases_);
     }
     connection->Close(ClosedByProgram());
   }
@@ -253,11 +254,14 @@ void Client::Drop(Lease& lease, Wait wait, ReleaseCallback done) {
   const bool named = lease.named();
   const bool owned = lease.owns_buffer();
   std::vector<uint64_t> ids;
-  bool reachable = false;  // Whether a peer can reach the program's memory until the daemon acts.
+  // Whether a peer can reach the memory until the daemon acts. Its writes to a staging copy do no
+  // harm, but it would read zeros from one that has been freed.
+  bool reachable = false;
+  const bool staged = buffer->path == Path::kStaged;
   const auto add = [&](const Keys& keys) {
     if (current == nullptr || !keys.HeldThrough(current->serial())) return;
     ids.push_back(keys.id);
-    reachable |= (keys.access & ~kLocalWrite) != 0 && buffer->path != Path::kStaged;
+    reachable |= (keys.access & ~(staged ? kLocalWrite | kRemoteWrite : kLocalWrite)) != 0;
   };
   if (owned) {
     for (const auto& kept : Forget(buffer)) add(*kept->keys);
@@ -283,9 +287,10 @@ void Client::Drop(Lease& lease, Wait wait, ReleaseCallback done) {
     current->AwaitReleasesBriefly(kPatienceForNames);
   // While a release is unsent, the callback is held back too, which keeps its caller asking.
   const bool sent = ticket == 0 || current->FlushReleases(wait != Wait::kNever);
-  if (ticket != 0 && done.function != nullptr && (reachable || !sent)) {
+  if (ticket != 0 && (reachable || !sent) && (staged || done.function != nullptr)) {
     const MutexLock lock(mutex_);
-    pending_releases_.push_back({current, ticket, std::exchange(done, {})});
+    pending_releases_.push_back(
+        {current, ticket, std::exchange(done, {}), staged ? buffer : nullptr});
   }
   done();
   RunReleaseCallbacks();

@@ -102,6 +102,7 @@ class Client : public LeaseOwner, public std::enable_shared_from_this<Client> {
     std::shared_ptr<Connection> connection;
     uint64_t ticket;
     ReleaseCallback done;
+    std::shared_ptr<Buffer> staging;
   };
 
   static const Status& StatusIn(const Status& status) { return status; }
