@@ -21,6 +21,8 @@ PYTEST_FOUND_NOTHING = 5
 BAZEL_FOUND_NOTHING = 4
 FRAMEWORKS = Path("tests/frameworks")  # These tests run under a Python of their own.
 FUZZ_SECONDS = 30
+# An emulated guest or a sanitized pytest keeps about one processor busy, so several run at once.
+WIDTH = min(len(os.sched_getaffinity(0)), 4)
 GUESTS: dict[str, list[str]] = {"guest": [], "stock": ["--stock"], "systemd": ["--systemd"]}
 
 
@@ -89,9 +91,9 @@ class Run:
         return [*start, "-m", mark if self.slow else f"{mark} and not slow",
                 "--continue-on-collection-errors"]
 
-    def tests(self, mark: str) -> list[str]:
+    def tests(self, mark: str, env: dict[str, str] | None = None) -> list[str]:
         listing = subprocess.run([*self.selecting(mark), "--collect-only", *self.paths],
-                                 capture_output=True, text=True)
+                                 capture_output=True, text=True, env={**os.environ, **(env or {})})
         return re.findall(r"(?m)^tests/\S+\.py::.*", listing.stdout)
 
     def pytest(self, name: str, machine: str, paths: list[str],
@@ -124,12 +126,10 @@ class Run:
             self.prepare("package", "./dev", "package")
         if self.slow and self.tests("kubelet"):
             self.prepare("kubelet", sys.executable, "-m", "tests.deploy.kubernetes.programs")
-        # An emulated guest keeps about one processor busy, so several run side by side.
-        width = min(len(os.sched_getaffinity(0)), 4)
         jobs = []
         for machine in GUESTS:
             # A guest is given only its own files, since collecting the rest is slow there.
-            shares = split(self.tests(machine), width if machine == "guest" else 1)
+            shares = split(self.tests(machine), WIDTH if machine == "guest" else 1)
             if shares and any("::" in path for path in self.paths):
                 shares = [self.paths]
             for number, share in enumerate(shares, 1):
@@ -142,7 +142,7 @@ class Run:
             jobs.insert(0, ("host", "host", outside))
         if any(Path(path).resolve() in folder.parents for path in self.paths or ["."]):
             inside = [str(FRAMEWORKS)]
-        with ThreadPoolExecutor(width) as pool:
+        with ThreadPoolExecutor(WIDTH) as pool:
             running = [pool.submit(self.pytest, *job) for job in jobs]
             if inside:
                 running.append(pool.submit(self.frameworks, inside))
@@ -161,7 +161,13 @@ class Run:
                 self.bazel(f"{name}-bazel", f"--config={name}",
                            f"--run_under=env LD_PRELOAD={preload['LD_PRELOAD']}")
                 mark = "host and not (slow or packaged or uninstrumented)"
-                self.pytest(f"{name}-host", mark, self.paths, preload)
+                shares = [self.paths] if self.paths else split(self.tests(mark, preload), WIDTH)
+                with ThreadPoolExecutor(WIDTH) as pool:
+                    # With no shares, one run of everything reports why nothing was collected.
+                    running = [pool.submit(self.pytest, f"{name}-host-{n}", mark, share, preload)
+                               for n, share in enumerate(shares or [[]], 1)]
+                    for job in running:
+                        job.result()
 
 
 def main() -> int:
@@ -186,7 +192,7 @@ def main() -> int:
                 run.prepare("fuzz", "./dev", "fuzz", str(FUZZ_SECONDS))
     print()
     for name, seconds, counts in run.steps:
-        print(f"  {name:10} {seconds:4.0f} s" + (f"  ({summary(counts)})" if counts else ""))
+        print(f"  {name:12} {seconds:4.0f} s" + (f"  ({summary(counts)})" if counts else ""))
     total = sum((counts for _, _, counts in run.steps), collections.Counter[str]())
     print(summary(total))
     return 1 if total["failed"] or not total else 0
