@@ -75,7 +75,7 @@ class Run:
         if not targets:
             return
         started = time.monotonic()
-        events = self.results / "events.json"
+        events = self.results / f"{name}.json"
         status = subprocess.call(
             ["bazel", "test", "--keep_going", f"--build_event_json_file={events}", *flags,
              *([] if self.slow else ["--test_tag_filters=-slow"]), *targets])
@@ -173,7 +173,9 @@ class Run:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="./dev test")
     parser.add_argument("--all", action="store_true")
-    parser.add_argument("--config", choices=sanitizers.NAMES)
+    sanitizer = parser.add_mutually_exclusive_group()
+    sanitizer.add_argument("--config", choices=sanitizers.NAMES)
+    sanitizer.add_argument("--with", dest="also", choices=sanitizers.NAMES)
     parser.add_argument("paths", nargs="*")
     options = parser.parse_intermixed_args()
     for path in options.paths:
@@ -190,6 +192,8 @@ def main() -> int:
                 for name in sanitizers.NAMES:
                     run.sanitized(name)
                 run.prepare("fuzz", "./dev", "fuzz", str(FUZZ_SECONDS))
+            elif options.also:
+                run.sanitized(options.also)
     print()
     for name, seconds, counts in run.steps:
         print(f"  {name:12} {seconds:4.0f} s" + (f"  ({summary(counts)})" if counts else ""))

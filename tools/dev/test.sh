@@ -1,9 +1,10 @@
 # shellcheck shell=bash
-#> test [--all] [--config=asan|tsan] [PATH...]
+#> test [--all] [--config=asan|tsan | --with=asan|tsan] [PATH...]
 #>     Runs the C++ tests, then the end-to-end tests on the host and in the guest. --config runs
-#>     those of the host under a sanitizer instead; asan includes UBSan. --all adds the slow tests,
-#>     both sanitizers and a short run of each fuzzer. tests/frameworks runs under conda-forge's
-#>     PyTorch and JAX, which micromamba fetches on first use.
+#>     those of the host under a sanitizer instead, and --with does so afterwards; asan includes
+#>     UBSan. --all adds the slow tests, both sanitizers and a short run of each fuzzer.
+#>     tests/frameworks runs under conda-forge's PyTorch and JAX, which micromamba fetches on first
+#>     use.
 need build test
-[[ $* != *--all* && $* != *--config* ]] || need sanitize
+[[ $* != *--all* && $* != *--config* && $* != *--with* ]] || need sanitize
 exec "$PYTHON" tools/run_tests.py "$@"
