@@ -5,6 +5,7 @@
 #include "daemon/api/services.h"
 #include "daemon/names/messages.h"
 #include "daemon/session/device_choice.h"
+#include "daemon/support/log.h"
 #include "proto/name_rules.h"
 
 namespace rdmareg {
@@ -184,6 +185,7 @@ void OpenBy(NameClock::time_point deadline, const v1::OpenNameRequest& request,
   }
   if (NameClock::now() >= deadline) return call->Answer(absl::OkStatus(), grant);
 
+  Log(Severity::kDebug, "client %d waits for the name %s", client->id(), request.name());
   table.Await(request.name(), client->id(), deadline,
               [deadline, request, call = std::move(call)]() mutable {
                 OpenBy(deadline, request, std::move(call));

@@ -120,8 +120,8 @@ class GrpcCall : public Call {
     const auto entry = metadata.find(proto::kTokenMetadata);
     const grpc::string_ref token = entry == metadata.end() ? "" : entry->second;
     ASSIGN_OR_RETURN(client_, clients.Authenticate({token.data(), token.size()}));
-    exchange_->client = client_;
     ASSIGN_OR_RETURN(charge_, Reserve(exchange_->method.route.kind));
+    exchange_->client = client_;
     return absl::OkStatus();
   }
 

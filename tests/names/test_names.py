@@ -22,9 +22,14 @@ def other(daemon):
         yield other
 
 
-def requests(client):
-    """The tenant's calls in the daemon, other than this one."""
-    return client.quota()["requests"].used - 1
+@pytest.fixture
+def daemon(start_daemon):
+    return start_daemon(args=["--log-level", "debug"])
+
+
+def waits(daemon, name):
+    """How many opens have begun to wait for the name."""
+    return daemon.log().count(f"waits for the name {name}\n")
 
 
 def test_bytes_region_and_keys_outlive_a_killed_writer(daemon, client, spawn):
@@ -76,10 +81,10 @@ def test_of_many_writers_one_wins(daemon):
     assert len(set(contents)) == 1
 
 
-def test_waiting_opens_occupy_no_worker_and_end_with_the_commit(client, other):
+def test_waiting_opens_occupy_no_worker_and_end_with_the_commit(daemon, client, other):
     with concurrent.futures.ThreadPoolExecutor(20) as pool:
         waiting = [pool.submit(other.open, "weights", DEADLINE) for _ in range(20)]
-        wait_until(lambda: requests(client) == 20)
+        wait_until(lambda: waits(daemon, "weights") >= 20)
         put(client, "weights", DATA)
         assert [future.result().memory for future in waiting] == [DATA] * 20
 
@@ -88,17 +93,18 @@ def test_a_wait_ends_at_its_deadline_and_with_its_client(daemon, client, spawn):
     with refused("timeout", "nobody committed weights"):
         client.open("weights", wait=0.05)
     waiter = spawn(daemon)
-    waiter.start("rdmareg.connect().open('weights', 1e6)")
-    wait_until(lambda: requests(client) == 1)
+    waiter.start("rdmareg.connect().open('tokens', 1e6)")
+    wait_until(lambda: waits(daemon, "tokens"))
     waiter.kill()
-    wait_until(lambda: requests(client) == 0)
+    # A call that still waited would keep its client charged.
+    wait_until(lambda: client.quota()["clients"].used == 1)
 
 
 def test_a_shutdown_does_not_wait_for_waiters(daemon, client, spawn):
     put(client, "other", DATA)
     waiter = spawn(daemon)
     waiter.start("rdmareg.connect().open('weights', 1e6)")
-    wait_until(lambda: requests(client) == 1)
+    wait_until(lambda: waits(daemon, "weights"))
     assert daemon.stop() == 0
     with refused("unavailable"):
         waiter.result()
