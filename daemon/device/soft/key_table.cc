@@ -31,9 +31,9 @@ std::optional<uint32_t> KeyTable::Add(const Region& region) {
 void KeyTable::Remove(uint32_t key) {
   Region doomed;  // It may hold the last reference to a dma-buf, so it outlives the lock.
   const absl::MutexLock lock(&mu_);
-  Slot& slot = slots_[SlotOf(key)];
-  std::swap(doomed, slot.region);
-  const auto idle = [&] { return slot.pins == 0; };
+  std::swap(doomed, slots_[SlotOf(key)].region);
+  // The slots may move during the wait.
+  const auto idle = [&]() ABSL_SHARED_LOCKS_REQUIRED(mu_) { return slots_[SlotOf(key)].pins == 0; };
   mu_.Await(absl::Condition(&idle));
   free_.push_back(SlotOf(key));
 }

@@ -4,7 +4,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <deque>
 #include <memory>
 #include <optional>
 #include <span>
@@ -71,7 +70,9 @@ class KeyTable {
 
   const uint32_t capacity_;
   mutable absl::Mutex mu_;
-  std::deque<Slot> slots_ ABSL_GUARDED_BY(mu_);
+  // One block. Small ones would lie among the regions' other memory, and keep its pages from being
+  // returned to the kernel.
+  std::vector<Slot> slots_ ABSL_GUARDED_BY(mu_);
   std::vector<uint32_t> free_ ABSL_GUARDED_BY(mu_);
 };
 
