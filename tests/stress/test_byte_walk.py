@@ -245,6 +245,8 @@ class Walk:
             if self.chance.random() < 0.5:
                 side.endpoint.reset()
         self.join(*sides)
+        # The peer must not take the new connection's first packets for duplicates.
+        self.run_and_check(Burst(near, far, stalled=False), "nothing")
 
     # Leases.
 
@@ -396,7 +398,9 @@ class Walk:
         stalled = disturbance == "interrupt_post" or self.chance.random() < 0.3
         if stalled and len(self.sound) < 2:
             self.join(near, far)
-        burst = Burst(near, far, stalled, may_fail=near not in self.sound)
+        self.run_and_check(Burst(near, far, stalled, may_fail=near not in self.sound), disturbance)
+
+    def run_and_check(self, burst, disturbance):
         results = self.run(burst, disturbance)
         assert burst.may_fail or results <= {"ok"} | TIMED_OUT, f"{results} for no reason"
         burst.moves.clear()  # Their operations keep the leases that were dropped.
