@@ -75,15 +75,19 @@ rdmareg_reason rdmareg_connect(const rdmareg_connect_options* options, rdmareg_c
   });
 }
 
+rdmareg_reason rdmareg_shut_down(rdmareg_client* client) {
+  return With(client, [](rdmareg_client& self) { return self.Close(); });
+}
+
 void rdmareg_disconnect(rdmareg_client* client) {
-  if (client != nullptr) With(client, [](rdmareg_client& self) { return self.Close(), Status(); });
+  if (client != nullptr) rdmareg_shut_down(client);
 }
 
 void rdmareg_close(rdmareg_client* client) {
   if (client == nullptr) return;
   With(client, [](rdmareg_client& handle) {
     const std::shared_ptr<rdmareg_client> last = std::move(handle.self);
-    return handle.Close(), Status();
+    return handle.Close();
   });
 }
 

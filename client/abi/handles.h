@@ -15,9 +15,10 @@ struct rdmareg_client final : rdmareg::client::Client {
 
   // Operations come first, because the NIC does not let go of memory that one still uses. The
   // session then releases its leases and closes its connection, verbs contexts and descriptors.
-  void Close() {
-    transfers.Close();
-    Disconnect();
+  rdmareg::client::Status Close() {
+    rdmareg::client::Status outcome = transfers.Close();
+    outcome.Update(Disconnect());
+    return outcome;
   }
 
   rdmareg::client::Transfers transfers{*this};

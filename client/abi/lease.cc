@@ -37,6 +37,11 @@ Status Sync(const Lease& lease, uint32_t direction, std::span<const Range> range
   // What a peer wrote before the keys died is still worth having.
   if (direction == RDMAREG_SYNC_TO_PEER) RDMAREG_TRY(lease.Resolve().status());
   Buffer& buffer = *lease.buffer();
+  // The bytes of a receive that has ended without filling them are the program's again.
+  if (StagingBuffer* const staged = StagingBuffer::Of(buffer);
+      staged != nullptr && staged->Awaits(in_buffer)) {
+    static_cast<rdmareg_client&>(lease.owner()).transfers.Collect();
+  }
   const Deadline deadline = gpu::DeadlineIn(how.timeout_ms);
   RDMAREG_TRY((gpu::PendingWork{how.stream, how.event}.Await(buffer.context, deadline)));
   return direction == RDMAREG_SYNC_TO_PEER ? buffer.SyncToPeer(in_buffer, deadline)
@@ -116,9 +121,12 @@ rdmareg_reason rdmareg_sync(const rdmareg_lease* lease, uint32_t direction,
                             const rdmareg_sync_options* options) {
   return With(lease, [&](const Lease& self) -> Status {
     RDMAREG_ASSIGN(const rdmareg_sync_options how, ReadSized(options));
-    // At or past the end, "the rest" is a range that does not fit.
-    const uint64_t rest = how.offset < self.length() ? self.length() - how.offset : 1;
-    const Range range{how.offset, how.length != 0 ? how.length : rest};
+    if (how.offset >= self.length()) {
+      return Fail(Reason::kRange,
+                  "the offset %" PRIu64 " is not within a lease of %" PRIu64 " bytes", how.offset,
+                  self.length());
+    }
+    const Range range{how.offset, how.length != 0 ? how.length : self.length() - how.offset};
     return Sync(self, direction, {&range, 1}, how);
   });
 }

@@ -1,8 +1,10 @@
 #include "client/memory/staging_buffer.h"
 
+#include <algorithm>
 #include <cinttypes>
 #include <mutex>
 #include <utility>
+#include <vector>
 
 namespace rdmareg::client {
 
@@ -31,7 +33,7 @@ void StagingBuffer::AllowRemoteWrite(std::shared_ptr<StagingOverlaps> overlaps) 
 }
 
 Status StagingBuffer::SyncToPeer(std::span<const Range> ranges, Deadline deadline) {
-  return Copy(Direction::kIn, ranges, deadline, overlaps_ != nullptr);
+  return Copy(Direction::kIn, ranges, deadline, true);
 }
 
 Status StagingBuffer::SyncFromPeer(std::span<const Range> ranges, Deadline deadline) {
@@ -39,6 +41,16 @@ Status StagingBuffer::SyncFromPeer(std::span<const Range> ranges, Deadline deadl
   // The copy is at best an old one, which would overwrite the program's bytes.
   return Fail(Reason::kDenied,
               "no peer can have written to this staged lease; register it with remote write");
+}
+
+bool StagingBuffer::Awaits(std::span<const Range> ranges) {
+  uint64_t start = size;
+  uint64_t end = 0;
+  for (const auto& [offset, length] : ranges) {
+    start = std::min(start, offset);
+    end = std::max(end, offset + length);
+  }
+  return start < end && incoming()->Overlap(address + start, address + end);
 }
 
 void StagingBuffer::Invalidate() {
@@ -58,8 +70,13 @@ Status StagingBuffer::Copy(Direction direction, std::span<const Range> ranges, D
                 "the GPU memory at %#" PRIxPTR " has been freed; release its lease first", address);
   }
   if (sync && direction == Direction::kOut) RDMAREG_TRY(overlaps_->CheckCopyOut(*entry_, ranges));
+  std::vector<Range> rest;
+  if (direction == Direction::kIn && Awaits(ranges)) {
+    RDMAREG_ASSIGN(rest, incoming()->Exclude(address, ranges, sync));
+    ranges = rest;
+  }
   RDMAREG_TRY(memory_->Copy(direction, address, ranges, deadline));
-  if (sync) overlaps_->RecordCopy(*entry_, direction, ranges);
+  if (sync && entry_ != nullptr) overlaps_->RecordCopy(*entry_, direction, ranges);
   return {};
 }
 

@@ -36,8 +36,12 @@ class StagingBuffer final : public Buffer {
   // Call it once the copy has been filled, before it is registered for peers to write.
   void AllowRemoteWrite(std::shared_ptr<StagingOverlaps> overlaps);
 
+  // Whether a read or a receive is bringing in bytes that lie among these ranges.
+  bool Awaits(std::span<const Range> ranges);
+
   // As those of StagingMemory.
   bool copied_by_gpu() const { return memory_->copied_by_gpu(); }
+  const std::shared_ptr<IncomingRanges>& incoming() const { return memory_->incoming(); }
   Status Copy(Direction direction, std::span<const Range> ranges, Deadline deadline) {
     return Copy(direction, ranges, deadline, false);
   }

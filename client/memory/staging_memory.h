@@ -13,6 +13,7 @@
 #include "client/gpu/sharing.h"
 #include "client/gpu/stream.h"
 #include "client/memory/buffer.h"
+#include "client/memory/incoming_ranges.h"
 #include "client/support/fork.h"
 #include "client/support/mutex.h"
 
@@ -64,6 +65,7 @@ class StagingMemory {
                                                      const std::optional<gpu::Context>& context);
 
   int fd() const { return pages_.fd(); }
+  const std::shared_ptr<IncomingRanges>& incoming() const { return incoming_; }
   bool copied_by_gpu() const { return stream_.has_value(); }
   uint64_t OffsetOf(uintptr_t address) const { return pages_.offset() + (address - origin_); }
   std::byte* At(uintptr_t address) const { return pages_.data() + (address - origin_); }
@@ -85,6 +87,7 @@ class StagingMemory {
   std::optional<gpu::PinnedMemory> pinned_;
   std::optional<gpu::Stream> stream_;
   std::atomic<bool> copy_pending_ = false;
+  const std::shared_ptr<IncomingRanges> incoming_ = std::make_shared<IncomingRanges>();
 
   const ForkStamp stamp_;
   StagingMemory* next_to_free_ = nullptr;

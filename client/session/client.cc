@@ -48,14 +48,14 @@ Result<std::shared_ptr<Connection>> Client::connection() {
   return connection;
 }
 
-void Client::Disconnect() {
-  if (disconnected_.exchange(true)) return;
+Status Client::Disconnect() {
+  if (disconnected_.exchange(true)) return {};
+  Status released;
   if (const std::shared_ptr<Connection> connection = cache_.connection()) {
     // Closing would release as much, but could return while the NIC still reaches the memory.
-    Status released;
     for (const Status& result : ReleaseLeases(*connection, cache_.LiveIds(), true))
       released.Update(result);
-    if (!GaveUp(released)) static_cast<void>(connection->AwaitReleases(NewDeadline()));
+    if (!GaveUp(released)) released.Update(connection->ConfirmReleases());
     RunReleaseCallbacks();
     {
       // The daemon has not answered for these, so the program must never free their memory.
@@ -68,6 +68,7 @@ void Client::Disconnect() {
   cache_.Attach(nullptr);
   resolver_.verbs().CloseAll();
   descriptors_->CloseAll();
+  return released;
 }
 
 Status Client::Reconnect() {
@@ -191,7 +192,7 @@ Status Client::End(const Registrations& ended) {
 Status Client::Flush() {
   Status outcome = End(cache_.Flush());
   if (const auto current = cache_.connection(); current != nullptr && outcome.ok()) {
-    outcome = current->AwaitReleases(NewDeadline());
+    outcome = current->ConfirmReleases();
   }
   RunReleaseCallbacks();
   return outcome;

@@ -42,7 +42,8 @@ class Client : public LeaseOwner, public std::enable_shared_from_this<Client> {
   Status Connect();
   Status Reconnect();
   // Releases all that the client holds, waits until the NIC has let go, and ends it for good.
-  void Disconnect();
+  // Fails if the daemon has not confirmed that.
+  Status Disconnect();
 
   // The current connection, or why there is none.
   Result<std::shared_ptr<Connection>> connection();

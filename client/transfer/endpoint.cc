@@ -7,6 +7,7 @@
 
 #include "client/gpu/stream.h"
 #include "client/session/registrar.h"
+#include "client/transfer/transfers.h"
 #include "proto/operation.h"
 
 namespace rdmareg::client {
@@ -89,24 +90,25 @@ struct Endpoint::Posting {
 };
 
 Result<std::shared_ptr<Endpoint>> Endpoint::Open(std::shared_ptr<Client> client,
-                                                 std::shared_ptr<Queue> queue,
+                                                 Transfers& transfers, std::shared_ptr<Queue> queue,
                                                  const wire::NewEndpoint& created) {
   Result<Rings> rings = Rings::Open(queue->connection(), created.state.id, created.descriptor_id);
   if (!rings.ok()) {
     static_cast<void>(wire::CloseEndpoint(queue->connection(), created.state.id));
     return rings.status();
   }
-  auto endpoint = std::make_shared<Endpoint>(std::move(client), std::move(queue), created.state,
-                                             std::move(*rings));
+  auto endpoint = std::make_shared<Endpoint>(std::move(client), transfers, std::move(queue),
+                                             created.state, std::move(*rings));
   endpoint->Update(created.state);
   const Queue::Lock lock(*endpoint->queue_);
   RDMAREG_TRY(endpoint->queue_->Join(endpoint->rings_));
   return endpoint;
 }
 
-Endpoint::Endpoint(std::shared_ptr<Client> client, std::shared_ptr<Queue> queue,
-                   const wire::EndpointState& state, Rings rings)
+Endpoint::Endpoint(std::shared_ptr<Client> client, Transfers& transfers,
+                   std::shared_ptr<Queue> queue, const wire::EndpointState& state, Rings rings)
     : client_(std::move(client)),
+      transfers_(transfers),
       queue_(std::move(queue)),
       traits_{.id = state.id,
               .connection = queue_->connection().serial(),
@@ -236,6 +238,11 @@ Result<bool> Endpoint::Post(size_t count, PostMode mode, const Describe& describ
     ++index;
   }
   RDMAREG_TRY(Schedule(posting));
+  // The reads and receives that have completed on any queue have the newer bytes.
+  if (std::any_of(posting.operations.begin(), posting.operations.end(),
+                  [](Operation& operation) { return operation.copies.MeetsIncoming(); })) {
+    transfers_.Collect();
+  }
   if (posting.first().notice) RDMAREG_TRY(PrepareNotice(posting));
 
   const Queue::Lock lock(*queue_, blocking);
@@ -376,6 +383,9 @@ Result<bool> Endpoint::PrepareMemory(Posting& posting) {
       const uint64_t bytes =
           posting.in_parts ? FirstPart(operation.entries, kStagedPartBytes).bytes : operation.bytes;
       RDMAREG_TRY(operation.copies.CopyBeforePost(bytes, posting.limit.deadline));
+      operation.copies.MarkIncoming(operation.bytes, operation.receives()
+                                                         ? IncomingRanges::State::kReceivePosted
+                                                         : IncomingRanges::State::kReading);
     }
     return true;
   });

@@ -18,6 +18,8 @@
 
 namespace rdmareg::client {
 
+class Transfers;
+
 // The client's side of a queue pair in the daemon. Thread-safe.
 class Endpoint {
  public:
@@ -28,9 +30,9 @@ class Endpoint {
 
   // Takes over an endpoint that the daemon has made for `queue`, and closes it on failure.
   static Result<std::shared_ptr<Endpoint>> Open(std::shared_ptr<Client> client,
-                                                std::shared_ptr<Queue> queue,
+                                                Transfers& transfers, std::shared_ptr<Queue> queue,
                                                 const wire::NewEndpoint& created);
-  Endpoint(std::shared_ptr<Client> client, std::shared_ptr<Queue> queue,
+  Endpoint(std::shared_ptr<Client> client, Transfers& transfers, std::shared_ptr<Queue> queue,
            const wire::EndpointState& state, Rings rings);
   ~Endpoint();
 
@@ -83,6 +85,7 @@ class Endpoint {
   Status AwaitReceivePosted(Posting& posting) RDMAREG_REQUIRES(queue_->mutex());
 
   const std::shared_ptr<Client> client_;
+  Transfers& transfers_;  // It lasts as long as the client.
   const std::shared_ptr<Queue> queue_;
   const EndpointTraits traits_;
   const uint32_t send_entries_;

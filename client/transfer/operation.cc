@@ -122,7 +122,8 @@ Status OperationBuilder::Add(Lease& lease, uint64_t offset, uint64_t length,
   RDMAREG_TRY(lease.CheckMapped(offset, length));
   operation_.copies.Add(operation_.bytes, lease, offset, length);
   operation_.bytes += length;
-  if (operation_.copies.staged() && one_sided()) {
+  // The peer learns only the length of the message that has the immediate.
+  if (operation_.copies.staged() && one_sided() && operation_.opcode != Opcode::kWriteImmediate) {
     max_message_ = std::min<uint64_t>(max_message_, kStagedPartBytes);
   }
 

@@ -288,6 +288,8 @@ void Queue::FinishOldest(Rings& rings, WorkQueue& work) {
   Operation& operation = work.pending.front();
   ++finished_;
   if (operation.notice) --rings.notices_in_flight;
+  const bool elsewhere = (operation.completion.flags & RDMAREG_COMPLETION_BY_WRITE) != 0;
+  operation.copies.MarkIncoming(elsewhere ? 0 : operation.completion.bytes);
   Unpin(operation);
   const bool reported =
       operation.completion.reason == RDMAREG_OK ? operation.signalled() : !operation.withdrawn;
@@ -330,6 +332,7 @@ void Queue::Discard(Operations& operations) {
 }
 
 void Queue::RecycleOldest(Operations& operations) {
+  operations.front().copies.MarkIncoming(0);
   if (operations.front().entries.size() > kMaxReusedEntries) return operations.pop_front();
   spare_.splice(spare_.begin(), operations, operations.begin());
 }

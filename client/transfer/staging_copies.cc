@@ -26,7 +26,8 @@ void StagingCopies::AddExtent(uint64_t position, const Lease& lease, uint64_t of
     staged_ |= staging != nullptr;
     copied_by_gpu_ |= staging != nullptr && staging->copied_by_gpu();
     last_buffer_ = &buffer;
-    targets_.push_back({lease.buffer(), staging != nullptr});
+    targets_.push_back({lease.buffer(), staging != nullptr, buffer.address,
+                        staging != nullptr ? staging->incoming() : nullptr});
   } else if (Extent& last = extents_.back();
              last.position + last.length == position && last.offset + last.length == offset) {
     last.length += length;
@@ -47,6 +48,32 @@ Status StagingCopies::CopyBeforePost(uint64_t end, Deadline deadline) {
 
 Status StagingCopies::CopyAfterCompletion(uint64_t end, Deadline deadline) {
   return inbound_ ? CopyUntil(end, deadline) : Status();
+}
+
+bool StagingCopies::MeetsIncoming() {
+  if (inbound_ || !staged_) return false;
+  for (auto extent = extents_.begin(); extent != extents_.end();) {
+    const size_t target = extent->target;
+    for (ranges_.clear(); extent != extents_.end() && extent->target == target; ++extent) {
+      ranges_.push_back({extent->offset, extent->length});
+    }
+    const std::shared_ptr<Buffer> buffer = targets_[target].buffer.lock();
+    if (targets_[target].staged && buffer && StagingBuffer::Of(*buffer)->Awaits(ranges_))
+      return true;
+  }
+  return false;
+}
+
+void StagingCopies::MarkIncoming(uint64_t end, IncomingRanges::State state) {
+  if (!inbound_ || !staged_) return;
+  for (const Target& target : targets_) {
+    if (target.incoming) target.incoming->Remove(this);
+  }
+  for (const auto& [position, offset, length, index] : extents_) {
+    const Target& target = targets_[index];
+    if (position >= end || !target.incoming) continue;
+    target.incoming->Add(this, target.address + offset, std::min(length, end - position), state);
+  }
 }
 
 Status StagingCopies::CopyUntil(uint64_t end, Deadline deadline) {

@@ -16,6 +16,11 @@ namespace rdmareg::client {
 // released, its bytes may be the program's to free.
 class StagingCopies {
  public:
+  StagingCopies() = default;
+  StagingCopies(StagingCopies&&) = default;
+  StagingCopies& operator=(StagingCopies&&) = default;
+  ~StagingCopies() { MarkIncoming(0); }
+
   // Starts afresh, and keeps what it has allocated. Inbound bytes are those that the NIC writes.
   void Reset(bool inbound);
   // Notes that the bytes at `position`, which is past all earlier ones, lie in `lease`.
@@ -39,6 +44,12 @@ class StagingCopies {
   // Fails as stale if a staged lease has been released.
   Status CopyAfterCompletion(uint64_t end, Deadline deadline);
 
+  // Whether outbound bytes lie among those that a read or a receive is bringing in.
+  bool MeetsIncoming();
+  // Says what has become of the inbound bytes before `end`, so that other copies leave them alone.
+  // Those after it are free again. Call it with 0 before the operation is reused.
+  void MarkIncoming(uint64_t end, IncomingRanges::State state = IncomingRanges::State::kArrived);
+
  private:
   struct Extent {
     uint64_t position;
@@ -49,6 +60,8 @@ class StagingCopies {
   struct Target {
     std::weak_ptr<Buffer> buffer;
     bool staged;
+    uintptr_t address;
+    std::shared_ptr<IncomingRanges> incoming;  // Other leases may share it, and outlive the buffer.
   };
 
   void AddExtent(uint64_t position, const Lease& lease, uint64_t offset, uint64_t length);

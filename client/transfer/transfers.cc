@@ -55,8 +55,9 @@ Result<std::shared_ptr<Endpoint>> Transfers::CreateEndpoint(rdmareg_endpoint_opt
   }
   RDMAREG_ASSIGN(const wire::NewEndpoint created,
                  wire::CreateEndpoint(queue->connection(), queue->id(), options));
-  RDMAREG_ASSIGN(auto endpoint, Track(Endpoint::Open(client_.shared_from_this(), queue, created),
-                                      &Transfers::endpoints_));
+  RDMAREG_ASSIGN(auto endpoint,
+                 Track(Endpoint::Open(client_.shared_from_this(), *this, queue, created),
+                       &Transfers::endpoints_));
   // Only the daemon can tell which device an IP address or an interface stands for.
   if (near != nullptr) RDMAREG_TRY(PlacementOn(*near->keys(), endpoint->traits().device).status());
   return endpoint;
@@ -66,26 +67,29 @@ Result<std::shared_ptr<Endpoint>> Transfers::ResumeEndpoint(const char* name, ui
   RDMAREG_ASSIGN(const std::shared_ptr<Queue> queue, CreateQueue(0));
   RDMAREG_ASSIGN(const wire::NewEndpoint resumed,
                  wire::ResumeEndpoint(queue->connection(), queue->id(), name, id));
-  return Track(Endpoint::Open(client_.shared_from_this(), queue, resumed), &Transfers::endpoints_);
+  return Track(Endpoint::Open(client_.shared_from_this(), *this, queue, resumed),
+               &Transfers::endpoints_);
 }
 
 void Transfers::Collect() {
   for (const std::shared_ptr<Queue>& queue : Alive(&Transfers::queues_)) queue->CollectAll();
 }
 
-void Transfers::Close() {
+Status Transfers::Close() {
   {
     const MutexLock lock(mutex_);
     closed_ = true;
   }
   const Endpoint::Closing closing{Closed(), kClosed};
-  bool answering = true;
+  Status outcome;
   for (const std::shared_ptr<Endpoint>& endpoint : Alive(&Transfers::endpoints_)) {
-    const Status status = answering ? endpoint->ShutDown(closing) : Status();
-    answering &= status.reason() != Reason::kTimeout && status.reason() != Reason::kCancelled;
-    if (!answering || !status.ok()) endpoint->Abandon(closing);
+    const Status status = GaveUp(outcome) ? outcome : endpoint->ShutDown(closing);
+    if (status.ok()) continue;
+    endpoint->Abandon(closing);
+    outcome = status;
   }
   for (const std::shared_ptr<Queue>& queue : Alive(&Transfers::queues_)) queue->Close(closing.why);
+  return outcome;
 }
 
 }  // namespace rdmareg::client

@@ -38,7 +38,7 @@ class Transfers {
   // The first step of closing a client. Afterwards the NIC has none of its operations, so its
   // leases can be released, and whoever was waiting has woken. If the daemon does not answer, this
   // takes one timeout, and the operations end with a warning.
-  void Close();
+  Status Close();
 
  private:
   template <typename T>

@@ -80,6 +80,11 @@ void Channel::Post(const char* path, std::string body) {
   Start(call);
 }
 
+Status Channel::AwaitAbandonedReleases(Deadline deadline) {
+  const MutexLock lock(mutex_);
+  return Await(deadline, [&] { return mutex_.AssertHeld(), abandoned_releases_ == 0; });
+}
+
 void Channel::Poll() {
   const MutexLock lock(mutex_);
   if (abandoned_ > 0 && !reading_ && health_.ok()) Read(Deadline());
@@ -140,6 +145,7 @@ void Channel::Finish(const std::shared_ptr<Pending>& call, Outcome outcome) {
   credit_ += call->rpc.credit;
   if (call->abandoned) {
     late_.push_back(call);
+    abandoned_releases_ -= call->rpc.releases;
     if (--abandoned_ == 0) notifier_.Unwatch(socket_.get());
   }
 }
@@ -148,6 +154,7 @@ void Channel::Abandon(Pending& call) {
   if (!health_.ok()) return;
   call.abandoned = true;
   abandoned_ordered_ += call.rpc.ordered;
+  abandoned_releases_ += call.rpc.releases;
   // No thread waits for this reply, so its arrival must bring the program to process_events.
   if (abandoned_++ == 0) notifier_.Watch(socket_.get());
 }

@@ -37,6 +37,7 @@ class Channel {
     // How much of the window of descriptors the call takes up until its reply.
     size_t credit = 0;
     bool ordered = false;
+    bool releases = false;
     // Runs once there is room for the call, under no lock. A failure cancels the call.
     std::function<Status()> prepare;
     // Gets the response if the call succeeds after its caller has given up, under no lock.
@@ -49,6 +50,8 @@ class Channel {
 
   Outcome Call(Rpc rpc, Deadline deadline);
   void Post(const char* path, std::string body);
+
+  Status AwaitAbandonedReleases(Deadline deadline);
 
   // Deals with replies that nobody waits for. Does not block.
   void Poll();
@@ -95,6 +98,7 @@ class Channel {
   size_t preparing_ RDMAREG_GUARDED_BY(mutex_) = 0;  // Calls that have room and have not started.
   size_t abandoned_ RDMAREG_GUARDED_BY(mutex_) = 0;
   size_t abandoned_ordered_ RDMAREG_GUARDED_BY(mutex_) = 0;
+  size_t abandoned_releases_ RDMAREG_GUARDED_BY(mutex_) = 0;
   std::vector<std::shared_ptr<Pending>> late_ RDMAREG_GUARDED_BY(mutex_);
 };
 

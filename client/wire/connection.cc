@@ -117,6 +117,7 @@ Result<std::vector<uint8_t>> Connection::Call(const char* path, const std::strin
                      .body = request,
                      .credit = options.descriptors.size(),
                      .ordered = options.ordered,
+                     .releases = options.releases,
                      .late = late};
     if (!options.descriptors.empty()) {
       rpc.prepare = [&] { return frames_->Send(options.first_id, options.descriptors, deadline); };
@@ -211,6 +212,14 @@ Status Connection::AwaitReleases(Deadline deadline) {
     FlushReleases(false);
     syscall(SYS_futex, &status().released, FUTEX_WAIT, done, &kPollPeriod);
   }
+}
+
+Status Connection::ConfirmReleases() {
+  const Deadline deadline = NewDeadline();
+  RDMAREG_TRY(AwaitReleases(deadline));
+  const Status answered = channel_->AwaitAbandonedReleases(deadline);
+  const Status failure = answered.ok() ? answered : Explain(answered, "/Release");
+  return alive() ? failure : Status();
 }
 
 void Connection::AwaitReleasesBriefly(Clock::duration patience) {

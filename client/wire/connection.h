@@ -38,6 +38,7 @@ struct CallOptions {
   Clock::duration repeat_while_busy{};
   // Waits until earlier calls with this option have had their late replies.
   bool ordered = false;
+  bool releases = false;  // ConfirmReleases waits for it, even after its caller has given up.
 };
 
 class Connection {
@@ -77,6 +78,9 @@ class Connection {
   // The same, but it gives up once the daemon has finished none for as long as `patience`, and then
   // does not wait again until the daemon has.
   void AwaitReleasesBriefly(Clock::duration patience);
+
+  // Waits, for the client's timeout, for those and for the calls to release that have timed out.
+  Status ConfirmReleases();
 
   // Counts the calls that wait in the daemon, so that they leave room for others.
   std::atomic<uint32_t>& waiting_calls() { return waiting_calls_; }

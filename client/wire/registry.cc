@@ -127,7 +127,8 @@ class RegisterCall {
 
 Status ReleaseBatch(Connection& connection, std::span<const uint64_t> ids, bool defer,
                     std::vector<Status>& results) {
-  RDMAREG_ASSIGN(const auto reply, Call(connection, kRelease, ReleaseRequestFor(ids, defer).base));
+  RDMAREG_ASSIGN(const auto reply, Call(connection, kRelease, ReleaseRequestFor(ids, defer).base,
+                                        {.releases = true}));
   if (reply->n_results != ids.size()) return Garbled(connection, "Release");
   for (const Rdmareg__V1__Error* error : std::span(reply->results, reply->n_results)) {
     Status result = StatusOf(error);

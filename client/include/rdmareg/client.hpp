@@ -100,6 +100,7 @@ class Client {
 
   Status Reconnect() { return Status::Of(rdmareg_reconnect(get())); }
   void Disconnect() { rdmareg_disconnect(get()); }
+  Status ShutDown() { return Status::Of(rdmareg_shut_down(get())); }
 
   Result<Lease> Register(const void* pointer, size_t length, const RegisterOptions& options = {}) {
     return LeaseFrom(rdmareg_register, options, pointer, length);

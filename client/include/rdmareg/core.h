@@ -89,6 +89,10 @@ RDMAREG_API rdmareg_reason rdmareg_connect(const rdmareg_connect_options* option
 /* Ends all that the client holds, for good, and fails other threads' calls. Its leases turn stale;
  * their handles and memory last until they are released. */
 RDMAREG_API void rdmareg_disconnect(rdmareg_client* client);
+/* The same, with a result. A failure, such as RDMAREG_TIMEOUT or RDMAREG_DEVICE, means that the
+ * daemon has not confirmed that the NIC has let go, so peers may still reach the memory. The client
+ * is closed all the same, and a second call does nothing. */
+RDMAREG_API rdmareg_reason rdmareg_shut_down(rdmareg_client* client);
 /* Disconnects and frees the handle. Accepts NULL. */
 RDMAREG_API void rdmareg_close(rdmareg_client* client);
 
@@ -273,7 +277,7 @@ typedef struct rdmareg_statistics {
 RDMAREG_API rdmareg_reason rdmareg_get_statistics(rdmareg_client* client,
                                                   rdmareg_statistics* statistics);
 /* Stops keeping all that RDMAREG_KEEP has retained, and waits for the releases that were sent
- * without waiting. What is in use ends with its last lease. */
+ * without waiting or that timed out. What is in use ends with its last lease. */
 RDMAREG_API rdmareg_reason rdmareg_flush(rdmareg_client* client);
 
 /* Events */

@@ -61,6 +61,12 @@ Ref Connect(Directory& directory, CallTimeout& timeout, Flag& direct,
   return client;
 }
 
+bool ShutDown(Handle<Client>& client) {
+  const rdmareg_reason reason = Try(rdmareg_shut_down, *client);
+  // Closing a parent's client does nothing.
+  return Check(reason == RDMAREG_FORKED ? RDMAREG_OK : reason);
+}
+
 bool Disconnect(Handle<Client>& client) {
   {
     const Interruptible scope;
@@ -225,7 +231,7 @@ std::vector<Handle<Client>> Client::All() {
 bool AddClients(PyObject* module) {
   static PyMethodDef functions[] = {Bind<Version>("version"),
                                     Bind<Connect>("connect"),
-                                    Bind<Disconnect>("disconnect"),
+                                    Bind<ShutDown>("disconnect"),
                                     Bind<DisconnectAtExit>("disconnect_at_exit"),
                                     Bind<Forward<rdmareg_reconnect, Handle<Client>>>("reconnect"),
                                     Bind<Forward<rdmareg_flush, Handle<Client>>>("flush"),

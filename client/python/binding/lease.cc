@@ -101,11 +101,32 @@ bool ReleaseIdle(const std::vector<Lease*>& leases) {
     handles.push_back(lease->raw);
   }
   const rdmareg_reason reason = Try(rdmareg_release_batch, handles.data(), handles.size());
-  for (size_t i = 0; i < leases.size(); ++i) leases[i]->raw = handles[i];
+  // With several leases, a failure of the driver cannot be put down to any one.
+  const bool unconfirmed = reason == RDMAREG_TIMEOUT || reason == RDMAREG_CANCELLED ||
+                           (reason == RDMAREG_DEVICE && leases.size() == 1);
+  for (size_t i = 0; i < leases.size(); ++i) {
+    leases[i]->raw = handles[i];
+    if (unconfirmed && handles[i] == nullptr) leases[i]->unconfirmed = reason;
+  }
   return Check(reason);
 }
 
+// A repeated release must not report success while the key may still work.
+bool Confirm(Lease& lease) {
+  if (lease.unconfirmed == RDMAREG_DEVICE) {
+    return Fail(
+        RDMAREG_DEVICE,
+        "the driver would not deregister this lease's region; ask the operator to revoke it");
+  }
+  if (lease.unconfirmed != RDMAREG_OK && !Call(rdmareg_flush, *lease.client)) return false;
+  lease.unconfirmed = RDMAREG_OK;
+  return true;
+}
+
 bool Release(Each<Handle<Lease>>& leases) {
+  for (const Handle<Lease>& lease : leases) {
+    if (!lease->inherited() && !Confirm(*lease.operator->())) return false;
+  }
   // All are claimed at one moment, so that two threads with the same leases cannot deadlock.
   const auto contended = [](const auto& lease) { return lease->releaser || lease->inherited(); };
   for (auto lease = leases.begin();

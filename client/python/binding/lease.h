@@ -36,7 +36,8 @@ struct Lease {
   Ref owner;
   uint64_t length = 0;
   Birth birth;
-  int readers = 0;             // Calls that a release waits for.
+  rdmareg_reason unconfirmed = RDMAREG_OK;  // How the release that freed it failed.
+  int readers = 0;                          // Calls that a release waits for.
   int borrowers = 0;           // Calls that may wait long, and so make a release "busy".
   unsigned long releaser = 0;  // The thread that is releasing it, which the others wait for.
 };

@@ -65,7 +65,11 @@ class Client(NameMethods):
         raise TypeError("a Client cannot be copied or pickled; each process connects by itself")
 
     def close(self) -> None:
-        """Releases everything. Leases turn stale, and later calls raise "unavailable"."""
+        """Releases everything. Leases turn stale, and later calls raise "unavailable".
+
+        If it raises "timeout" or "device", the client is closed, but the daemon has not confirmed
+        that the NIC has let go, so peers may still reach the memory.
+        """
         _native.disconnect(self._handle)
 
     def reconnect(self) -> None:

@@ -61,7 +61,11 @@ class Lease:
         return f"<rdmareg.Lease of {self._length} bytes{state}>"
 
     def release(self) -> None:
-        """Ends the lease, or raises "busy" while operations use it. A second call does nothing."""
+        """Ends the lease, or raises "busy" while operations use it.
+
+        After "timeout" or "device" a peer may still reach the memory, and another call fails too
+        until the daemon has confirmed that it cannot. Otherwise a second call does nothing.
+        """
         _native.release((self,))
         self._guard = None
 
