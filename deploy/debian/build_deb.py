@@ -60,8 +60,10 @@ def add_contents(package: Package, products: Path) -> list[Path]:
     lib = "usr/lib/" + output("dpkg-architecture", "-qDEB_HOST_MULTIARCH")
     programs = [package.program(products / "bin" / name, f"usr/bin/{name}")
                 for name in ("rdmaregd", "rdmaregctl")]
-    programs.append(package.program(products / "lib/librdmareg.so.1", f"{lib}/librdmareg.so.1"))
-    programs[-1].chmod(0o644)
+    for name in ("librdmareg.so.1", "libnccl-net-rdmareg.so"):
+        programs.append(package.program(products / "lib" / name, f"{lib}/{name}"))
+        programs[-1].chmod(0o644)
+    package.place(f"{lib}/librccl-net-rdmareg.so").symlink_to("libnccl-net-rdmareg.so")
     package.place(f"{lib}/librdmareg.so").symlink_to("librdmareg.so.1")
     shutil.copytree(products / "include", package.place("usr/include"))
     shutil.copytree(products / "share", package.place("usr/share"))

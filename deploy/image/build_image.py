@@ -18,6 +18,10 @@ ROOT = Path(__file__).resolve().parents[2]
 VERSION = (ROOT / "VERSION").read_text().strip()
 REFERENCE = f"localhost/rdmareg:{VERSION}"
 OCI = "application/vnd.oci.image"
+# A workload's init container copies this folder to a volume, with the image's cp.
+NCCL = "usr/lib/rdmareg/nccl"
+NCCL_PLUGIN = "libnccl-net-rdmareg.so"
+CP = Path("/bin/cp")
 
 Files = dict[str, bytes]
 
@@ -68,18 +72,21 @@ def provenance(paths: set[Path]) -> Files:
 
 def layer(products: Path) -> bytes:
     programs = sorted((products / "bin").iterdir())
-    needed = system_files(programs)
-    files = provenance(needed)
+    needed = system_files([*programs, CP])
+    files = provenance({*needed, CP})
+    files["usr/bin/cp"] = CP.read_bytes()
     for path in needed:
         files[re.sub(r"^/(usr/)?lib", "usr/lib", str(path)).lstrip("/")] = path.read_bytes()
     with tempfile.TemporaryDirectory() as scratch:
-        for program in programs:
-            output("strip", program, "-o", f"{scratch}/stripped")
-            files[f"usr/bin/{program.name}"] = Path(scratch, "stripped").read_bytes()
+        for folder, binary in [*(("usr/bin", each) for each in programs),
+                               (NCCL, products / "lib" / NCCL_PLUGIN)]:
+            output("strip", binary, "-o", f"{scratch}/stripped")
+            files[f"{folder}/{binary.name}"] = Path(scratch, "stripped").read_bytes()
     files["usr/share/doc/rdmareg/copyright"] = (ROOT / "LICENSE").read_bytes()
     files["etc/passwd"] = b"root:x:0:0::/:/nonexistent\n"
     files["etc/group"] = b"root:x:0:\n"
-    return tar(files, {"bin": "usr/bin", "lib": "usr/lib", "lib64": "usr/lib64"})
+    return tar(files, {"bin": "usr/bin", "lib": "usr/lib", "lib64": "usr/lib64",
+                       f"{NCCL}/librccl-net-rdmareg.so": NCCL_PLUGIN})
 
 
 def digest(data: bytes) -> str:

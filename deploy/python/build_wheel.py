@@ -25,9 +25,12 @@ ROOT = Path(__file__).resolve().parents[2]
 VERSION = (ROOT / "VERSION").read_text().strip()
 NAME = f"rdmareg-{VERSION}"
 LIBRARY = "librdmareg.so.1"
+NCCL_PLUGIN = "//client/nccl:libnccl-net-rdmareg.so"
 # What is compiled: its Bazel target, by its name in the package.
 BINARIES = {LIBRARY: f"//client:{LIBRARY}",
-            "_native.abi3.so": "//client/python:rdmareg/_native.abi3.so"}
+            "_native.abi3.so": "//client/python:rdmareg/_native.abi3.so",
+            "_nccl/libnccl-net-rdmareg.so": NCCL_PLUGIN,
+            "_nccl/librccl-net-rdmareg.so": NCCL_PLUGIN}  # A wheel cannot hold a link.
 COMPILED_IN = ("libnghttp2-dev", "libprotobuf-c-dev")
 
 # The newest symbol versions that RHEL 9 has. Ubuntu 22.04 has them all too.
@@ -66,10 +69,10 @@ def write_wheel(binaries: list[Path], folder: Path) -> Path:
              for path in sorted(sources.glob("rdmareg/**/*"))
              if path.suffix in (".py", ".pyi", ".typed")}
     with tempfile.TemporaryDirectory() as scratch:
-        for binary in binaries:
+        for name, binary in zip(BINARIES, binaries):
             stripped = Path(scratch, binary.name)
             subprocess.check_call(["strip", "--strip-unneeded", binary, "-o", stripped])
-            files[f"rdmareg/{binary.name}"] = stripped.read_bytes()
+            files[f"rdmareg/{name}"] = stripped.read_bytes()
 
     info = f"{NAME}.dist-info"
     files[f"{info}/LICENSE"] = (ROOT / "LICENSE").read_bytes()
