@@ -119,6 +119,23 @@ def test_a_message_may_be_longer_than_the_nic_takes_at_once(start_daemon, rank):
     assert contents(receiver) == pattern(2 * MIB)[:MIB + 2001].ljust(2 * MIB, b"\0")
 
 
+@pytest.mark.slow
+def test_version_10_takes_a_message_of_over_2_gib(ranks):
+    sender, receiver = ranks()
+    join(sender, receiver)
+    size = (2 << 30) + 4096
+    marks = [0, (1 << 30) - 4, size - 8]
+    for process in sender, receiver:
+        process.run("end = End(net, kind, comm, Memory(size, on_gpu=True))", size=size, marks=marks)
+    receiver.run("request = end.receive((0, size))")
+    sender.run("""
+        for mark in marks:
+            end.memory.bytes[mark:mark + 8] = b"%8x" % mark
+        end.wait(until(lambda: end.send(0, size)))""")
+    assert receiver.run("end.wait(request)") == [2**31 - 1]  # NCCL gives the size only an int.
+    assert receiver.run("[int(end.memory.bytes[at:at + 8], 16) for at in marks]") == marks
+
+
 def test_a_buffer_that_needs_several_keys_is_refused(start_daemon, rank):
     daemon = start_daemon(devices=[f"soft:max_region={MIB}"])
     with fails(SYSTEM_ERROR, "no regions that large"):

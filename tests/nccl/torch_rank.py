@@ -63,7 +63,7 @@ def measure(rank, world):
     times = {}
     for mebibytes in map(int, sys.argv[2:]):
         data = torch.empty(mebibytes << 18, device=DEVICE)
-        for _ in range(8):
+        for _ in range(16):
             data.fill_(rank + 1)
             dist.barrier()
             start = time.perf_counter()
