@@ -50,6 +50,12 @@ Status Flusher::Poll() {
   RETURN_IF_FAILED(Status::Of(
       rdmareg_queue_try_poll(loopback_.completions.get(), taken.data(), taken.size(), &count)));
   for (const rdmareg_completion& completion : std::span(taken).first(count)) {
+    // A queue pair that refuses its own read may report either, and there is no peer to blame.
+    if (completion.reason == RDMAREG_REMOTE_ACCESS || completion.reason == RDMAREG_FLUSHED) {
+      return Error(RDMAREG_DEVICE,
+                   "the NIC would not read the buffer, so either the operator revoked it or the "
+                   "NIC failed; see rdmaregd's log");
+    }
     if (completion.reason != RDMAREG_OK) return {completion.reason, completion.message};
     ++completed_;
   }

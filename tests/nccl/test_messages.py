@@ -6,8 +6,8 @@ import random
 import pytest
 
 from tests.nccl.support import (
-    INVALID_USAGE, MIB, REMOTE_ERROR, check_transfer, contents, fails, join, on_rxe_too, rxe_too,
-    stopped)
+    INVALID_USAGE, MIB, REMOTE_ERROR, SYSTEM_ERROR, check_transfer, contents, fails, join,
+    on_rxe_too, rxe_too, stopped)
 from tests.support import MACHINE, pattern, wait_until
 
 each_kind = pytest.mark.parametrize("version, on_gpu", [
@@ -175,7 +175,7 @@ def test_a_flush_reads_from_the_gpu_and_is_needless_for_host_memory(ranks, daemo
     for region in daemons[1].json("regions")["regions"]:
         if "NCCL GPU buffer" in str(region):
             daemons[1].ctl("revoke", "region", region["id"])
-    with fails(REMOTE_ERROR, "cannot flush"):
+    with fails(SYSTEM_ERROR, "cannot flush.*revoked"):
         receiver.run("end.wait(flush())")
     assert receiver.run("""
         end = End(net, "recv", comm, Memory(4096))
