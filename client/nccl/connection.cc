@@ -70,14 +70,15 @@ void Connection::Poll() {
     if (reason != RDMAREG_OK) return Fail(Status::Of(reason));
     for (const rdmareg_completion& completion : std::span(taken).first(count)) {
       if (completion.reason != RDMAREG_OK) {
-        Fail({completion.reason, completion.message});
+        // It may be only a consequence, and this thread must not wait to ask the daemon.
+        Stop();
         continue;
       }
       if (completion.opcode == RDMAREG_OP_RECEIVE) ++receives_completed_;
       OnCompletion(completion);
     }
   }
-  if (cannot_flush_) Fail(cause_);
+  if (cannot_flush_) Stop();
   PostReceives();
   ProbePeer();
 }
@@ -114,11 +115,14 @@ bool Connection::Post(const rdmareg_operation& operation) {
   return reason == RDMAREG_OK;
 }
 
-void Connection::Fail(const Status& why) {
+void Connection::Stop() {
   // This tells the peer, and also wakes our own connector, which then calls End.
   if (!std::exchange(failed_, true)) shutdown(setup_.socket->get(), SHUT_RDWR);
-  // A flush has a cause that only the daemon knows, and this thread must not wait to ask.
-  if (failure_.ok() && why.reason() != RDMAREG_FLUSHED && !cause_known_) failure_ = why;
+}
+
+void Connection::Fail(const Status& why) {
+  if (!failed_ && !cause_known_) failure_ = why;
+  Stop();
 }
 
 Status Connection::failure() {

@@ -95,6 +95,8 @@ class Connection {
   // For one that succeeded. A receive's tag is its slot.
   virtual void OnCompletion(const rdmareg_completion& completion) = 0;
 
+  // Fails the connection, and leaves it to End to find the cause.
+  void Stop();
   void PostReceives();
   void ProbePeer();
   Status FindCause() const;
