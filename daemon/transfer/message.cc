@@ -12,9 +12,9 @@ using proto::Request;
 
 bool WellFormed(const Request& entry, const MessageRules& rules) {
   // A receive stands alone.
-  const uint16_t allowed =
-      rules.receives ? Request::kSignalled | Request::kGather | Request::kCancelled
-                     : Request::kKnownFlags;
+  const uint16_t allowed = rules.receives
+                               ? Request::kSignalled | Request::kGather | Request::kCancelled
+                               : Request::kKnownFlags;
   return proto::IsKnown(entry.opcode) &&
          (entry.opcode == proto::Opcode::kReceive) == rules.receives && entry.reserved == 0 &&
          (entry.flags & ~allowed) == 0;

@@ -60,7 +60,8 @@ def test_bytes_can_be_sent_from_where_the_reply_is_awaited(client):
 
 
 def test_bytes_that_a_read_is_still_filling_cannot_be_sent(client):
-    (stalled, far), (near, _far) = stalled_pair(client), pair(client)
+    stalled, far = stalled_pair(client)
+    near, _far = pair(client)
     source, sink = filled(client, 64, seed=1, access="r"), client.allocate(64, "w")
     lease = client.register(heap := bytearray(OLD))
     read = stalled.read(lease, source.remote())
