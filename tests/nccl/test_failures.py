@@ -2,7 +2,6 @@
 
 import contextlib
 import signal
-import subprocess
 import time
 
 import pytest
@@ -10,7 +9,7 @@ import pytest
 from tests.nccl.support import (
     IMPATIENT, INVALID_USAGE, MIB, REMOTE_ERROR, SYSTEM_ERROR, check_transfer, contents,
     each_memory, fails, join, on_rxe_too, rxe_too, stopped)
-from tests.support import MACHINE, pattern, wait_until
+from tests.support import pattern, wait_until
 
 PEER_LEFT = "the peer has exited, failed or .* that rank's log"
 
@@ -160,36 +159,24 @@ def test_bad_arguments_leave_the_connection_working(ranks):
 
 
 @pytest.fixture
-def flapping(request, start_daemon, tmp_path):
-    """The two daemons, and a context in which the link between them is down."""
-    if MACHINE == "host":
-        daemons = [start_daemon(devices=[f"soft:faults={tmp_path}"])] * 2
-    else:
-        daemons = request.getfixturevalue("rxe_daemons")
+def flapping(start_daemon, tmp_path):
+    """The daemon of both sides, and a context in which its link is down.
 
-    def set_link(state):
-        if MACHINE != "host":
-            subprocess.run(["ip", "link", "set", "rdma1", state], check=True)
-        elif state == "down":
-            (tmp_path / "link_down").touch()
-        else:
-            (tmp_path / "link_down").unlink()
-        wait_until(lambda: daemons[1].json("devices")["devices"][0]["ports"][0]["active"]
-                   == (state == "up"), f"the link to be {state}")
+    This is for soft alone, since rxe ends a queue pair that sends while its interface is down.
+    """
+    daemon = start_daemon(devices=[f"soft:faults={tmp_path}"])
 
     @contextlib.contextmanager
     def down():
-        set_link("down")
-        try:
-            yield
-        finally:
-            set_link("up")
+        (tmp_path / "link_down").touch()
+        wait_until(lambda: daemon.json("devices")["devices"][0]["health"] == "down", "no link")
+        yield
+        (tmp_path / "link_down").unlink()
 
-    return daemons, down
+    return [daemon] * 2, down
 
 
 @pytest.mark.parametrize("seconds", [4, pytest.param(22, marks=pytest.mark.slow)])
-@on_rxe_too
 def test_a_link_flap_is_ridden_out(flapping, rank, seconds):
     daemons, link_down = flapping
     sender, receiver = map(rank, daemons)
@@ -204,7 +191,6 @@ def test_a_link_flap_is_ridden_out(flapping, rank, seconds):
     assert contents(receiver)[:5000] == pattern(MIB)[:5000]
 
 
-@on_rxe_too
 def test_a_link_that_stays_down_fails_both_sides(flapping, rank):
     daemons, link_down = flapping
     sender, receiver = (rank(daemon, **IMPATIENT) for daemon in daemons)
