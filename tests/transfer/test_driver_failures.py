@@ -22,11 +22,11 @@ def test_a_queue_pair_that_cannot_be_reset_is_destroyed_before_its_receive_ends(
         b.reset()
         with fails("flushed"):
             receive.wait()
+        (tmp_path / "fail_reset").unlink()  # Or the other queue pair is replaced too when it fails.
         with fails("peer"):
             a.send(filled(client, 8)).wait()
         assert inbox.memory == only(8)
 
-        (tmp_path / "fail_reset").unlink()
         rejoin(a, b)
         a.write(None, None).wait()
 

@@ -84,7 +84,8 @@ def test_every_kind_of_waiter_wakes(daemon, threads, ending):
         waiters = [asleep_in(threads, receive.wait, long), asleep_in(threads, a.queue.wait, long),
                    asleep_in(threads, a.send, None, timeout=long)]
         with stopped(daemon) if "unanswered" in ending else contextlib.nullcontext():
-            {"reset": a.reset, "close": a.close}.get(ending, c.close)()
+            with fails("timeout") if "unanswered" in ending else contextlib.nullcontext():
+                {"reset": a.reset, "close": a.close}.get(ending, c.close)()
             for waiter in waiters:
                 error = waiter.exception(DEADLINE)
                 assert error is None or isinstance(error, rdmareg.Error)
