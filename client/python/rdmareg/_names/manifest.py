@@ -53,7 +53,7 @@ def _data(text: str) -> bytes:
 
 @dataclass(frozen=True, eq=False)
 class Manifest:
-    """One version of a name, as another host needs it. `bytes()` gives its serial form, in ASCII.
+    """One version of a name, as another host needs it. `bytes()` serializes it, in ASCII.
 
     It holds keys: whoever has it, and a connection to that tenant, can use the memory.
     """

@@ -1,6 +1,6 @@
 """A state dict under a name: a buffer for each place that its tensors are in, then an index.
 
-The index is INDEX_MAGIC and JSON; docs/names.md has its fields.
+The index is INDEX_MAGIC and JSON; docs/models.md has its fields.
 """
 
 from __future__ import annotations

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Address:
-    """All that one side of a connection must know of the other. `bytes()` gives its serial form.
+    """All that one side of a connection must know of the other. `bytes()` serializes it.
 
     For a plain verbs peer, fill in what is known. `psn` is that of the first packet that this
     side sends, and `read_depth` is how many reads and atomics it serves at once.
@@ -62,7 +62,7 @@ class Address:
 
 
 class Remote:
-    """A peer's memory, from `lease.remote()` on its side. `bytes()` gives its serial form.
+    """A peer's memory, from `lease.remote()` on its side. `bytes()` serializes it.
 
     It holds keys: whoever has it, and a connection to that tenant, can use the memory.
     """
