@@ -4,6 +4,10 @@
 //   a comm        a shared pointer to a Sender or Receiver, on the heap
 //   a region      a shared pointer to a Region, on the heap
 //   a request     a Request
+#include <dlfcn.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <array>
 #include <atomic>
 #include <cstdio>
@@ -12,8 +16,10 @@
 #include <exception>
 #include <memory>
 #include <mutex>
+#include <string>
 #include <vector>
 
+#include "base/unique_fd.h"
 #include "client/nccl/connector.h"
 #include "client/nccl/errors.h"
 #include "client/nccl/nccl_net.h"
@@ -21,6 +27,12 @@
 #include "client/nccl/sender.h"
 
 namespace rdmareg::nccl {
+
+// NOLINTBEGIN(readability-identifier-naming): NCCL looks for these names.
+extern "C" RDMAREG_API const NetV8 ncclNetPlugin_v8;
+extern "C" RDMAREG_API const NetV10 ncclNetPlugin_v10;
+// NOLINTEND(readability-identifier-naming)
+
 namespace {
 
 using Comm = std::shared_ptr<Connection>;
@@ -43,6 +55,29 @@ NcclResult Entry(Arguments... arguments) {
   }
 }
 
+// NCCL 2.28 forgets NCCL_NET_PLUGIN when its last communicator ends, and for the next one loads
+// "libnccl-net.so". The loader takes a library that already has that name before it looks for a
+// file, so we load one that has our tables. The plugin cannot have the name itself, since ldconfig
+// would then make it the default for every job on the host.
+void KeepLoadable() {
+  static constexpr unsigned char kLibrary[] = {
+#include "client/nccl/default_name.inc"
+  };
+  UniqueFd file(memfd_create("libnccl-net.so", MFD_CLOEXEC));
+  void* library = nullptr;
+  if (file && write(file.get(), kLibrary, sizeof kLibrary) == sizeof kLibrary) {
+    library = dlopen(("/proc/self/fd/" + std::to_string(file.get())).c_str(), RTLD_NOW);
+  }
+  if (library == nullptr) {
+    return Inform(
+        "set NCCL_NET_PLUGIN_REF_COUNT=1 if the job ends all its communicators and makes more");
+  }
+  // The loader knows the library by this path too, so the number must never be used again.
+  static_cast<void>(file.Release());
+  *static_cast<NetV8*>(dlsym(library, "ncclNetPlugin_v8")) = ncclNetPlugin_v8;
+  *static_cast<NetV10*>(dlsym(library, "ncclNetPlugin_v10")) = ncclNetPlugin_v10;
+}
+
 Status Start() {
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
@@ -56,31 +91,33 @@ Status Start() {
   const Result<Connector*> connector = Connector::Start(*settings, *session);
   RETURN_IF_FAILED(connector.status());
   plugin = new Plugin{*nics, *connector};
+  KeepLoadable();
   return {};
 }
 
+// NCCL 2.28 crashes if this fails, so the plugin starts at the next call, which counts its devices.
 Status InitV8(Logger logger) {
   SetLogger(logger);
-  Status status = Start();
-  // NCCL prints no warnings by default, and replaces this one with its own, which has no cause.
-  if (!status.ok() && std::getenv("NCCL_DEBUG") == nullptr) {  // NOLINT(concurrency-mt-unsafe)
-    std::fprintf(stderr, "NET/rdmareg: %s\n", status.message().c_str());
-  }
-  return status;
+  return {};
 }
 
 Status InitV10(Logger logger, void* profiler) { return InitV8(logger); }
 
 Status CountDevices(int* count) {
-  const Plugin* const started = plugin;
-  *count = started == nullptr ? 0 : static_cast<int>(started->nics.size());
-  return {};
+  Status status = Start();
+  *count = status.ok() ? static_cast<int>(plugin.load()->nics.size()) : 0;
+  // NCCL prints no warnings by default, and replaces this one with its own, which has no cause.
+  if (!status.ok() && std::getenv("NCCL_DEBUG") == nullptr) {  // NOLINT(concurrency-mt-unsafe)
+    std::fprintf(stderr, "NET/rdmareg: %s [%s]\n", status.message().c_str(),
+                 std::string(status.reason_name()).c_str());
+  }
+  return status;
 }
 
 Result<const Nic*> NicAt(int device) {
-  int count = 0;
-  RETURN_IF_FAILED(CountDevices(&count));
-  if (device >= 0 && device < count) return &plugin.load()->nics[device];
+  const Plugin* const started = plugin;
+  const int count = started == nullptr ? 0 : static_cast<int>(started->nics.size());
+  if (device >= 0 && device < count) return &started->nics[device];
   return Error(RDMAREG_INVALID, "there is no device %d among %d", device, count);
 }
 

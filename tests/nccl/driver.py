@@ -104,6 +104,7 @@ class Net:
 
     def init(self):
         self._call("init", self._logger, *self._new(None))
+        self._call("devices", byref(c_int()))
 
     def devices(self):
         count = c_int()

@@ -18,9 +18,10 @@ PEER_LEFT = "the peer has exited, failed or .* that rank's log"
 def test_without_a_daemon_it_says_so_and_starts_once_there_is_one(daemon, rank, version):
     daemon.stop()
     process = rank(daemon, version, init=False)
+    # NCCL 2.28 crashes if `init` itself fails.
+    process.run("net._call('init', net._logger, *net._new(None))")
     with fails(SYSTEM_ERROR, r"rdmaregd.*\[unavailable\]"):
-        process.run("net.init()")
-    assert process.run("net.devices()") == []
+        process.run("net.devices()")
     daemon.start()
     assert len(process.run("net.init(); net.devices()")) == 1
 

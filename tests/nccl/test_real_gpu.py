@@ -73,10 +73,17 @@ def test_the_daemons_death_ends_the_job_with_its_cause(daemon, version):
             print(cause[0])
 
 
+def test_a_job_can_end_all_its_communicators_and_make_more(daemon):
+    with Job(2, RANK_PROGRAM, "start_again", env={**through(daemon), **VERBOSE}) as job:
+        logs = job.finish()
+    assert all("all results are right" in log for log in logs)
+    check_used_the_plugin(logs, 10)
+
+
 def test_without_a_daemon_the_job_says_so_and_does_not_start(daemon):
     daemon.stop()
     with Job(2, RANK_PROGRAM, "collectives", env=through(daemon)) as job:
-        assert all(job.wait())
+        assert job.wait() == [1, 1], job.tails()  # An exception, and no crash.
         assert all(re.search("NET/rdmareg: .*rdmaregd", log) for log in job.logs()), job.tails()
 
 

@@ -231,3 +231,10 @@ def test_many_connections_are_made_at_once(ranks):
         [end.run(end.receive, [[(0, 4096)]], 1) and end.memory.bytes[:] for end in ends]
         """) == [pattern(4096, index) for index in range(count)]
     sender.result()
+
+
+def test_once_started_it_also_answers_to_the_name_of_nccls_default_plugin(daemon, rank):
+    process = rank(daemon)
+    for version in (8, 10):
+        found = process.run("n = Net('libnccl-net.so', v); n.init(); n.devices()", v=version)
+        assert [device["name"] for device in found] == [b"soft0"]

@@ -1,6 +1,7 @@
 """torch_rank.py WORK: one rank of a plain torch.distributed job, which job.py starts."""
 
 import json
+import os
 import sys
 import time
 
@@ -43,6 +44,14 @@ def collectives(rank, world):
         dist.all_to_all_single(gathered, torch.cat([ours + peer for peer in range(world)]))
         assert torch.equal(gathered, torch.cat(inputs) + rank), "all_to_all"
     print("all results are right", flush=True)
+
+
+def start_again(rank, world):
+    dist.barrier()
+    dist.destroy_process_group()
+    dist.init_process_group("nccl", f"file://{os.getcwd()}/store", rank=rank, world_size=world,
+                            device_id=DEVICE)
+    collectives(rank, world)
 
 
 def reduce_for_ever(rank, world):
