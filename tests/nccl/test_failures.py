@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import subprocess
 import time
 
 import pytest
@@ -9,7 +10,7 @@ import pytest
 from tests.nccl.support import (
     IMPATIENT, INVALID_USAGE, MIB, REMOTE_ERROR, SYSTEM_ERROR, check_transfer, contents,
     each_memory, fails, join, on_rxe_too, rxe_too, stopped)
-from tests.support import pattern, wait_until
+from tests.support import MACHINE, pattern, wait_until
 
 PEER_LEFT = "the peer has exited, failed or .* that rank's log"
 
@@ -159,12 +160,27 @@ def test_bad_arguments_leave_the_connection_working(ranks):
     check_transfer(sender, receiver)
 
 
-@pytest.fixture
-def flapping(start_daemon, tmp_path):
-    """The daemon of both sides, and a context in which its link is down.
+@contextlib.contextmanager
+def losing_packets():
+    """Sends the guest's packets to a MAC address that nobody has, as if a switch had gone.
 
-    This is for soft alone, since rxe ends a queue pair that sends while its interface is down.
+    Taking an interface down would not do, since rxe then ends a queue pair that sends.
     """
+    ends = [("192.0.2.2", "dev", "rdma0"), ("192.0.2.1", "dev", "rdma1")]
+    for end in ends:
+        subprocess.run(["ip", "neigh", "replace", *end, "lladdr", "02:00:00:00:00:99"], check=True)
+    try:
+        yield
+    finally:
+        for end in ends:
+            subprocess.run(["ip", "neigh", "delete", *end], check=True)
+
+
+@pytest.fixture
+def flapping(request, start_daemon, tmp_path):
+    """The two sides' daemons, and a context in which no packet passes between them."""
+    if MACHINE != "host":
+        return request.getfixturevalue("rxe_daemons"), losing_packets
     daemon = start_daemon(devices=[f"soft:faults={tmp_path}"])
 
     @contextlib.contextmanager
@@ -178,6 +194,7 @@ def flapping(start_daemon, tmp_path):
 
 
 @pytest.mark.parametrize("seconds", [4, pytest.param(22, marks=pytest.mark.slow)])
+@on_rxe_too
 def test_a_link_flap_is_ridden_out(flapping, rank, seconds):
     daemons, link_down = flapping
     sender, receiver = map(rank, daemons)
@@ -192,6 +209,7 @@ def test_a_link_flap_is_ridden_out(flapping, rank, seconds):
     assert contents(receiver)[:5000] == pattern(MIB)[:5000]
 
 
+@on_rxe_too
 def test_a_link_that_stays_down_fails_both_sides(flapping, rank):
     daemons, link_down = flapping
     sender, receiver = (rank(daemon, **IMPATIENT) for daemon in daemons)
