@@ -14,11 +14,13 @@ namespace rdmareg::client {
 // its usual time is never cut short.
 class InterruptPoll {
  public:
+  using CheckFunction = int (*)(void* context);
+
   InterruptPoll() = default;
   // For a wait that is better finished than cut short, unless it lasts longer than `patience`.
   explicit InterruptPoll(Clock::duration patience) : next_(After(patience)) {}
 
-  static void SetCheck(int (*check)(void*), void* context) {
+  static void SetCheck(CheckFunction check, void* context) {
     check_ = check;
     context_ = context;
   }
@@ -44,7 +46,7 @@ class InterruptPoll {
     return check_ != nullptr ? Clock::now() + time : Deadline::max();
   }
 
-  static inline constinit thread_local int (*check_)(void*) = nullptr;
+  static inline constinit thread_local CheckFunction check_ = nullptr;
   static inline constinit thread_local void* context_ = nullptr;
 
   Deadline next_ = After(kPeriod);
