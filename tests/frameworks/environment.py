@@ -14,7 +14,7 @@ from pathlib import Path
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "rdmareg/frameworks")
 
 CONDA_FORGE = ["python=3.11", "pytorch-cpu=2", "jax", "jaxlib=*=cpu*", "numpy", "ml_dtypes",
-               "safetensors", "pytest"]
+               "safetensors", "transformers", "pytest"]
 
 MISSING = "is not installed; ./dev test fetches it from conda-forge, if micromamba is installed"
 
