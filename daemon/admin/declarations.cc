@@ -47,6 +47,8 @@ void Amend(const v1::DeclaredTenant& tenant, TenantPolicy& policy) {
     const auto limit = tenant.limits().find(ResourceName(resource));
     if (limit != tenant.limits().end()) policy.limits[resource] = limit->second;
   }
+  if (tenant.weight() != 0) policy.weight = std::min(tenant.weight(), kMaxWeight);
+  if (tenant.bandwidth() != 0) policy.bandwidth = tenant.bandwidth();
   if (!tenant.devices().empty())
     policy.devices = {tenant.devices().begin(), tenant.devices().end()};
   policy.preferred_devices = {tenant.preferred_devices().begin(), tenant.preferred_devices().end()};

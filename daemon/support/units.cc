@@ -6,6 +6,7 @@
 
 #include "absl/numeric/int128.h"
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 #include "daemon/support/error.h"
@@ -116,6 +117,24 @@ absl::StatusOr<uint64_t> ParseSize(std::string_view text) {
   const absl::uint128 bytes = term->number.Times(unit);
   if (bytes > kMost) return Error(Reason::kInvalid, R"(expected less than 16 EiB, not "%s")", text);
   return absl::Uint128Low64(bytes);
+}
+
+absl::StatusOr<uint64_t> ParseRate(std::string_view text) {
+  const std::string normal = Normalize(text);
+  absl::string_view size = normal;
+  const bool ps = absl::ConsumeSuffix(&size, "ps");
+  const bool per_second = ps || absl::ConsumeSuffix(&size, "/s");
+  const bool spelled = absl::ConsumeSuffix(&size, "bit") || absl::ConsumeSuffix(&size, "bits");
+  const bool small_b = absl::EndsWith(size, "b") && text.find('B') == std::string_view::npos;
+  const bool capital = std::ranges::any_of(text, absl::ascii_isupper);
+  const bool bits = spelled || (small_b && per_second && (ps || capital));
+  const bool bare_prefix = size.find_last_of("kmgtp") + 1 == size.size();
+
+  const absl::StatusOr<uint64_t> amount = ParseSize(std::string(size) + (spelled ? "b" : ""));
+  if (amount.ok() && (bits || !(small_b || bare_prefix))) return bits ? *amount / 8 : *amount;
+  return Error(
+      Reason::kInvalid,
+      R"(expected a rate in bits such as "25Gbit/s" or in bytes such as "2GB/s", not "%s")", text);
 }
 
 absl::StatusOr<absl::Duration> ParseDuration(std::string_view text) {

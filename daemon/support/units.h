@@ -15,6 +15,10 @@ namespace rdmareg {
 // A bare K is 1,024, as in systemd. A fraction of a byte is dropped.
 absl::StatusOr<uint64_t> ParseSize(std::string_view text);
 
+// Bytes a second, from "2GB/s", "512 MiB", "25Gbit/s", "25 Gb/s" or "25Gbps". Here the case of the
+// B does matter, and what could be bits or bytes, such as "25G" or "25gb", is refused.
+absl::StatusOr<uint64_t> ParseRate(std::string_view text);
+
 // "10m", "1.5 hours", "1h30m", "250ms". A bare number is seconds.
 absl::StatusOr<absl::Duration> ParseDuration(std::string_view text);
 

@@ -29,6 +29,7 @@ struct ListenAddress {
 struct Config {
   Policy policy;
   std::vector<std::string> devices;  // Empty means every NIC.
+  uint32_t ring_threads = 0;         // The most. 0 means one for each NIC.
   Severity log_level = Severity::kInfo;
   std::optional<ListenAddress> metrics;
 };

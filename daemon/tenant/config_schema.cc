@@ -16,6 +16,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "daemon/support/error.h"
+#include "daemon/support/units.h"
 
 namespace rdmareg {
 namespace {
@@ -116,14 +117,26 @@ Reader ChoiceInto(Choice& choice, uint32_t most) {
   });
 }
 
-// Adds `limits`. Each limit is known by its dotted key too, so that is what "bytes" suggests.
-Schema WithLimits(Limits& limits, Schema schema) {
-  Schema resources;
+absl::StatusOr<uint32_t> ReadRingThreads(const ConfigValue& value) {
+  const auto count = static_cast<uint32_t>(value.Integer(1024).value_or(0));
+  if (count > 0 || value.Is("auto")) return count;
+  return value.Expected(R"("auto", or a whole number from 1 to 1024)");
+}
+
+absl::StatusOr<gid_t> ReadGroup(const ConfigValue& value) {
+  const std::string name = value.Text().value_or("");
+  if (!std::ranges::all_of(name, absl::ascii_isdigit)) return value.Locate(FindGroup(name));
+  return value.Integer(std::numeric_limits<gid_t>::max() - 1);
+}
+
+// Adds `limits`, which has the keys in `resources` and one for each quota. Each limit is known by
+// its dotted key too, so that is what "bytes" suggests.
+Schema WithLimits(Limits& limits, Schema schema, Schema resources = {}) {
   for (const Resource resource : kResources) {
     const auto read = [resource](const ConfigValue& value) { return ReadLimit(resource, value); };
     resources.emplace_back(ResourceName(resource), Into(limits[resource], read));
-    schema.emplace_back(absl::StrCat("limits.", ResourceName(resource)), resources.back().second);
   }
+  for (const auto& [key, reader] : resources) schema.emplace_back("limits." + key, reader);
   schema.emplace_back("limits", Table(std::move(resources)));
   return schema;
 }
@@ -139,7 +152,9 @@ Schema PolicySchema(TenantPolicy& policy) {
                         {"service_level", ChoiceInto(policy.service_level, 15)},
                         {"pkey", ChoiceInto(policy.pkey, 0xffff)},
                         {"max_name_ttl", Into(policy.max_name_ttl, &ConfigValue::Duration)},
-                    });
+                        {"weight", Into(policy.weight, ReadWeight)},
+                    },
+                    {{"bandwidth", Into(policy.bandwidth, ReadBandwidth)}});
 }
 
 // The users, or the groups, that tenants have named so far. One in two tenants is a mistake.
@@ -206,6 +221,21 @@ absl::StatusOr<uint64_t> ReadLimit(Resource resource, const ConfigValue& value) 
   return count.ok() ? count : value.Expected(R"(a whole number or "unlimited")");
 }
 
+absl::StatusOr<uint64_t> ReadBandwidth(const ConfigValue& value) {
+  if (value.Is("unlimited")) return kUnlimited;
+  const absl::StatusOr<std::string> text = value.Text();
+  ASSIGN_OR_RETURN(const uint64_t rate, text.ok() ? value.Locate(ParseRate(*text))
+                                                  : value.Integer(kUnlimited).value_or(0));
+  if (rate > 0) return rate;
+  return value.Expected(R"(a rate above 0 such as "25Gbit/s" or "2GB/s", or "unlimited")");
+}
+
+absl::StatusOr<uint32_t> ReadWeight(const ConfigValue& value) {
+  const auto weight = static_cast<uint32_t>(value.Integer(kMaxWeight).value_or(0));
+  if (weight > 0) return weight;
+  return value.Expected(absl::StrCat("a whole number from 1 to ", kMaxWeight));
+}
+
 absl::Status CheckVersion(const ConfigValue& document) {
   ASSIGN_OR_RETURN(const std::vector<ConfigValue> members, document.Members());
   for (const ConfigValue& member : members) {
@@ -229,6 +259,8 @@ absl::StatusOr<Config> ReadConfig(const ConfigValue& document) {
                      {"devices", Restriction(config.devices, &ConfigValue::Text)},
                      {"log_level", Into(config.log_level, ReadSeverity)},
                      {"metrics", Into(config.metrics, ReadListenAddress)},
+                     {"reader_groups", ListInto(policy.reader_gids, ReadGroup)},
+                     {"ring_threads", Into(config.ring_threads, ReadRingThreads)},
                  })},
       {"host", Table(WithLimits(policy.host, {{"admit_unlisted", Into(policy.admit_unlisted,
                                                                       &ConfigValue::Boolean)}}))},

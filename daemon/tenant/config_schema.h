@@ -13,6 +13,8 @@ absl::StatusOr<Config> ReadConfig(const ConfigValue& document);
 // the keys of another version would only confuse.
 absl::Status CheckVersion(const ConfigValue& document);
 absl::StatusOr<uint64_t> ReadLimit(Resource resource, const ConfigValue& value);
+absl::StatusOr<uint64_t> ReadBandwidth(const ConfigValue& value);
+absl::StatusOr<uint32_t> ReadWeight(const ConfigValue& value);
 
 }  // namespace rdmareg
 

@@ -23,12 +23,16 @@ struct Choice {
   std::vector<uint32_t> allowed;   // Empty allows any.
 };
 
+inline constexpr uint32_t kMaxWeight = 10'000;
+
 struct TenantPolicy {
   bool AllowsDevice(const std::string& name) const {
     return devices.empty() || std::find(devices.begin(), devices.end(), name) != devices.end();
   }
 
   Limits limits = DefaultTenantLimits();
+  uint32_t weight = 1;                         // Its part of a NIC that others want too.
+  uint64_t bandwidth = kUnlimited;             // Bytes a second, on all NICs together.
   std::vector<std::string> devices;            // Empty allows all.
   std::vector<std::string> preferred_devices;  // Among those that are equally near.
   bool allow_direct = false;
@@ -58,6 +62,7 @@ struct Policy {
   TenantPolicy defaults;
   // Whether a uid that no rule names may connect, as the tenant "uid:N" with the defaults.
   bool admit_unlisted = true;
+  std::vector<gid_t> reader_gids;   // Their members see every tenant's figures.
   std::vector<TenantRule> tenants;  // A uid beats a group; among equals the first wins.
 };
 

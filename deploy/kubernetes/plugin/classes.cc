@@ -54,6 +54,11 @@ absl::Status ReadLimits(const ConfigValue& table, v1::DeclaredTenant& terms) {
       return absl::OkStatus();
     });
   }
+  schema.emplace_back("bandwidth", [&](const ConfigValue& value) {
+    ASSIGN_OR_RETURN(const uint64_t rate, ReadBandwidth(value));
+    terms.set_bandwidth(rate);
+    return absl::OkStatus();
+  });
   return table.Read(schema);
 }
 
@@ -78,6 +83,12 @@ absl::Status ReadClass(const ConfigValue& table, ResourceClass& target) {
       {"slots_per_nic", [&](const ConfigValue& value) { return ReadSlots(value, target); }},
       {"limits", [&](const ConfigValue& value) { return ReadLimits(value, terms); }},
       {"devices", [&](const ConfigValue& value) { return ReadDevices(value, terms); }},
+      {"weight",
+       [&](const ConfigValue& value) {
+         ASSIGN_OR_RETURN(const uint32_t weight, ReadWeight(value));
+         terms.set_weight(weight);
+         return absl::OkStatus();
+       }},
       {"max_name_ttl",
        [&](const ConfigValue& value) {
          ASSIGN_OR_RETURN(const absl::Duration ttl, value.Duration());

@@ -35,9 +35,11 @@ v1::DeclaredTenant Describe(const TenantRecord& record, const State& state,
     slots.insert(allocation.slots().begin(), allocation.slots().end());
   }
   const uint64_t shares = std::max<uint64_t>(slots.size(), 1);
-  for (auto& [key, limit] : *tenant.mutable_limits()) {
-    limit = limit > kUnlimited / shares ? kUnlimited : limit * shares;
-  }
+  const auto scaled = [shares](uint64_t each) {
+    return each > kUnlimited / shares ? kUnlimited : each * shares;
+  };
+  for (auto& [key, limit] : *tenant.mutable_limits()) limit = scaled(limit);
+  tenant.set_bandwidth(scaled(tenant.bandwidth()));
 
   // A namespace's slots change with its pods, and its clients' default NIC should not.
   if (record.scope() != NAMESPACE) {

@@ -57,6 +57,38 @@ TEST(UnitsTest, RefusesSizesThatItWouldHaveToGuess) {
   }
 }
 
+TEST(UnitsTest, TellsRatesInBitsFromRatesInBytes) {
+  for (const char* text : {"1GB/s", "1 GB", "1000 MBps", "8Gbit/s", "8 gbit", "8 Gb/s", "8Gbps",
+                           "8 gbps", "8000 Mbits/s", "1000000000"}) {
+    EXPECT_EQ(ParseRate(text).value_or(0), 1'000'000'000) << text;
+  }
+  for (const char* text : {"1GiB/s", "1Gi", "8 Gibit/s"}) {
+    EXPECT_EQ(ParseRate(text).value_or(0), kGiB) << text;
+  }
+  for (const char* text : {"", "/s", "25G", "25G/s", "25Gb", "25gb/s", "1GB/h", "-1GB/s"}) {
+    EXPECT_FALSE(ParseRate(text).ok()) << text;
+  }
+}
+
+TEST(ConfigTest, ReadsSharesAndRefusesThoseThatWouldStopATenant) {
+  const Config config = Parse(R"(
+      daemon = { ring_threads = 2, reader_groups = ["root", 7] }
+      defaults = { weight = 2, limits.bandwidth = "8Gbit/s" }
+      tenants.a = { users = 1, limits.bandwidth = "unlimited" }
+      tenants.b = { users = 2, weight = 5 })");
+  EXPECT_EQ(config.ring_threads, 2);
+  EXPECT_EQ(config.policy.reader_gids, (std::vector<gid_t>{0, 7}));
+  EXPECT_EQ(config.policy.tenants.at(0).policy.weight, 2);
+  EXPECT_EQ(config.policy.tenants.at(0).policy.bandwidth, kUnlimited);
+  EXPECT_EQ(config.policy.tenants.at(1).policy.weight, 5);
+  EXPECT_EQ(config.policy.tenants.at(1).policy.bandwidth, 1'000'000'000);
+  for (const char* text :
+       {"defaults.weight = 0", "defaults.weight = 1.5", "defaults.limits.bandwidth = 0",
+        "host.limits.bandwidth = 1000", "daemon.ring_threads = 0"}) {
+    EXPECT_FALSE(ParseConfig(text, "f").ok()) << text;
+  }
+}
+
 TEST(UnitsTest, ReadsDurations) {
   const std::pair<const char*, int64_t> milliseconds[] = {
       {"10m", 600'000},
