@@ -14,6 +14,13 @@ def library(copts = [], **kwargs):
 def binary(copts = [], **kwargs):
     native.cc_binary(copts = _COPTS + copts, **kwargs)
 
+def program(linkopts = [], **kwargs):
+    """A program that we ship. It finds the libraries that come with it, wherever it is unpacked."""
+
+    # Unlike RUNPATH, the older RPATH also serves for the libraries that those libraries need.
+    search = "-Wl,--disable-new-dtags,-rpath,$$ORIGIN/../lib/rdmareg"
+    binary(linkopts = [search, "-Wl,--gc-sections"] + linkopts, **kwargs)
+
 def test(copts = [], deps = [], **kwargs):
     # GoogleTest's macros are slow to optimise, and the code under test is optimised already.
     native.cc_test(

@@ -1,6 +1,8 @@
 """The packages under test."""
 
+import json
 import subprocess
+import tarfile
 from pathlib import Path
 
 from tests.support import OUT, ROOT
@@ -8,6 +10,8 @@ from tests.support import OUT, ROOT
 VERSION = (ROOT / "VERSION").read_text().strip()
 CONSUMER = Path(__file__).with_name("consumer")
 MAIN_JOB_DONE = f"{VERSION} moved by RDMA\n"
+ENDINGS = {"deb": "_*.deb", "rpm": "-*.rpm", "tarball": "-linux-*.tar.gz", "wheel": "-*.whl",
+           "image": "-*.oci.tar", "chart": ".tgz", "symbols": "-debug-*.tar.gz"}
 
 
 def run(*command, **options):
@@ -18,9 +22,35 @@ def run(*command, **options):
     return done.stdout
 
 
-def package(kind):
-    """The path of the "deb", "wheel" or "image". Mark the test `packaged`."""
-    suffix = {"deb": ".deb", "wheel": ".whl", "image": ".oci.tar"}[kind]
-    found = list(OUT.glob(f"dist/rdmareg[-_]{VERSION}[-_]*{suffix}"))
+def package(kind, out=OUT):
+    """The path of one of ENDINGS. Mark the test `packaged`."""
+    found = list(out.glob(f"dist/rdmareg[-_]{VERSION}{ENDINGS[kind]}"))
     assert found, "run ./dev package first, as ./dev test does"
     return found[0]
+
+
+def unpack(kind, folder, out=OUT):
+    """Writes the package's files into `folder`, and returns the one that has `bin` in it."""
+    path = package(kind, out)
+    folder.mkdir(exist_ok=True)
+    if kind == "deb":
+        run("dpkg-deb", "-x", path, folder)
+    elif kind == "rpm":
+        run("sh", "-c", 'rpm2archive -n - <"$0" | tar -x', path, cwd=folder)
+    elif kind == "image":
+        with tarfile.open(path) as image:
+            layer, = json.load(image.extractfile("manifest.json"))[0]["Layers"]
+            subprocess.run(["tar", "-xz"], input=image.extractfile(layer).read(), cwd=folder,
+                           check=True)
+    else:
+        run("tar", "-xf", path, cwd=folder)
+        return folder / path.name.removesuffix(".tar.gz")
+    return folder / "usr"
+
+
+def inside(root):
+    """The start of a command that runs in `root`, with this machine's devices and /tmp."""
+    script = """for each in dev proc sys tmp; do
+        mkdir -p "$0/$each"; mount --rbind "/$each" "$0/$each"; done
+        exec /usr/sbin/chroot "$0" "$@" """
+    return ["unshare", "--mount", "sh", "-ec", script, root]

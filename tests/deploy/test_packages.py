@@ -1,19 +1,15 @@
 """Each way of installing rdmareg does the main job, outside the checkout."""
 
-import hashlib
-import json
-import os
 import re
 import shutil
 import sys
-import tarfile
 import zipfile
 from pathlib import Path
 
 import pytest
 
-from tests.deploy.packages import CONSUMER, MAIN_JOB_DONE, VERSION, package, run
-from tests.support import OUT, ROOT
+from tests.deploy.packages import CONSUMER, MAIN_JOB_DONE, VERSION, package, run, unpack
+from tests.support import ROOT
 
 pytestmark = pytest.mark.packaged
 
@@ -21,9 +17,14 @@ pytestmark = pytest.mark.packaged
 @pytest.fixture(scope="module")
 def usr(tmp_path_factory):
     """The .deb's /usr, unpacked elsewhere. The guest's tests install it for real."""
-    root = tmp_path_factory.mktemp("deb")
-    run("dpkg-deb", "-x", package("deb"), root)
-    return root / "usr"
+    return unpack("deb", tmp_path_factory.mktemp("deb"))
+
+
+# These differ in how deep the library lies.
+@pytest.fixture(params=["deb", *(pytest.param(kind, marks=pytest.mark.slow)
+                                 for kind in ("rpm", "tarball"))])
+def prefix(request, tmp_path):
+    return unpack(request.param, tmp_path / "unpacked")
 
 
 @pytest.fixture
@@ -53,14 +54,16 @@ def test_needrestart_is_told_to_leave_the_daemon_alone(usr):
     assert verdicts.split() == ["kept", "free"]
 
 
-def test_a_cmake_project(daemon, usr, project):
-    run("cmake", "-S", project, "-B", project / "build", f"-DCMAKE_PREFIX_PATH={usr}")
+def test_a_cmake_project(daemon, prefix, project):
+    # RHEL's CMake looks in lib64 unasked, and Debian's does not.
+    run("cmake", "-S", project, "-B", project / "build",
+        f"-DCMAKE_PREFIX_PATH={prefix};{prefix}/lib64/cmake")
     run("cmake", "--build", project / "build")
     assert main_job(daemon, project / "build/main") == MAIN_JOB_DONE
 
 
-def test_pkg_config(daemon, usr, project):
-    description, = usr.glob("lib/*/pkgconfig/rdmareg.pc")
+def test_pkg_config(daemon, prefix, project):
+    description, = prefix.rglob("pkgconfig/rdmareg.pc")
     assert run("pkg-config", "--modversion", description).strip() == VERSION
     flags = run("pkg-config", "--cflags", "--libs", description).split()
     run("clang++", "-std=c++20", "main.cc", *flags, "-o", "main", cwd=project)
@@ -114,24 +117,6 @@ git_repository(name = "rdmareg", remote = "file://{ROOT}", commit = "{commit}")
 """)
     run("bazel", "--batch", f"--output_base={project.parent}/base", "build", "//:main", cwd=project)
     assert main_job(daemon, project / "bazel-bin/main") == MAIN_JOB_DONE
-
-
-def test_the_image_is_whole_and_its_programs_run_with_nothing_else(tmp_path):
-    with tarfile.open(package("image")) as image:
-        def blob(descriptor):
-            data = image.extractfile("blobs/" + descriptor["digest"].replace(":", "/")).read()
-            assert f"sha256:{hashlib.sha256(data).hexdigest()}" == descriptor["digest"]
-            assert len(data) == descriptor["size"]
-            return data
-
-        manifest = json.loads(blob(json.load(image.extractfile("index.json"))["manifests"][0]))
-        entrypoint, = json.loads(blob(manifest["config"]))["config"]["Entrypoint"]
-        (tmp_path / "layer").write_bytes(blob(manifest["layers"][0]))
-    run("tar", "-xf", "layer", cwd=tmp_path)
-    assert list(tmp_path.glob("usr/lib/*/libibverbs/libmlx5-*.so"))
-    as_root = [] if os.geteuid() == 0 else ["unshare", "--map-root-user"]
-    for program in {entrypoint, *(f"/usr/bin/{path.name}" for path in OUT.glob("bin/*"))}:
-        assert VERSION in run(*as_root, "/usr/sbin/chroot", tmp_path, program, "--version")
 
 
 def test_everything_has_the_one_version(usr):

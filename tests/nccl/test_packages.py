@@ -1,16 +1,14 @@
 """Each package has a plugin that NCCL's and RCCL's loaders find, and that moves bytes."""
 
-import json
 import os
 import subprocess
 import sys
-import tarfile
 import zipfile
 
 import pytest
 import yaml
 
-from tests.deploy.packages import package, run
+from tests.deploy.packages import package, run, unpack
 from tests.nccl.support import DRIVER, check_transfer, join
 from tests.support import ROOT
 
@@ -30,9 +28,10 @@ def check_plugin(daemon, spawn):
     return check
 
 
-def test_the_debian_package(check_plugin, tmp_path):
-    run("dpkg-deb", "-x", package("deb"), tmp_path)
-    (folder,) = tmp_path.glob("usr/lib/*-linux-gnu")
+@pytest.mark.parametrize("kind, lib", [
+    ("deb", "lib/*-linux-gnu"), ("rpm", "lib64"), ("tarball", "lib")])
+def test_the_daemons_packages(check_plugin, tmp_path, kind, lib):
+    (folder,) = unpack(kind, tmp_path).glob(lib)
     check_plugin({"LD_LIBRARY_PATH": folder})
 
 
@@ -51,10 +50,7 @@ def test_the_wheel_with_the_variables_that_it_prints(check_plugin, tmp_path):
 
 
 def test_the_example_jobs_init_container_copies_it_out_of_the_image(check_plugin, tmp_path):
-    with tarfile.open(package("image")) as image:
-        (layer,) = json.load(image.extractfile("manifest.json"))[0]["Layers"]
-        (tmp_path / "layer").write_bytes(image.extractfile(layer).read())
-    run("tar", "-xf", "layer", cwd=tmp_path)
+    unpack("image", tmp_path)
     _, job = yaml.safe_load_all((ROOT / "examples/nccl/job.yaml").read_text())
     pod = job["spec"]["template"]["spec"]
     (init,), (worker,) = pod["initContainers"], pod["containers"]

@@ -19,10 +19,12 @@ class Daemon:
     """One rdmaregd with a runtime directory of its own, started and ready.
 
     `devices` defaults to soft on the host and rxe0 in the guest; () lets the daemon choose.
-    `config` is the text of a policy file. Leaving a `with` block calls finish().
+    `config` is the text of a policy file. `program` is a command that becomes another rdmaregd.
+    Leaving a `with` block calls finish().
     """
 
-    def __init__(self, config=None, devices=None, args=(), env=None, **popen):
+    def __init__(self, config=None, devices=None, args=(), env=None,
+                 program=(OUT / "bin/rdmaregd",), **popen):
         self.folder = public_folder()
         self.runtime_dir = self.folder / "run"
         self.client_dir = self.runtime_dir / "client"
@@ -31,7 +33,7 @@ class Daemon:
         env = {**os.environ, "LSAN_OPTIONS": "detect_leaks=1", **(env or {})}
         self._popen = {"env": env, **popen}
 
-        self._command = [OUT / "bin/rdmaregd", "--runtime-dir", self.runtime_dir, *args]
+        self._command = [*program, "--runtime-dir", self.runtime_dir, *args]
         if devices is None:
             devices = ["soft" if MACHINE == "host" else "rxe0"]
         for device in devices:

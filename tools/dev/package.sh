@@ -1,18 +1,20 @@
 # shellcheck shell=bash
-#> package [deb] [wheel] [image]
-#>     Writes the Debian package, the wheel and the container image to out/dist, and prints
-#>     their paths.
-declare -A builders=(
-  [deb]=deploy/debian/build_deb.py
-  [wheel]=deploy/python/build_wheel.py
-  [image]=deploy/image/build_image.py
-)
-(($#)) || set -- deb wheel image
-for kind; do [[ ${builders[$kind]-} ]] || die "no package '$kind': choose deb, wheel or image"; done
+#> package [BAZEL_FLAG...] [deb] [rpm] [tarball] [wheel] [image] [chart] [symbols]
+#>     Writes those packages, or all of them, to out/dist with their checksums, and prints their
+#>     paths. --copt=-g adds source lines and variables to the debug symbols.
+flags=()
+kinds=()
+for argument; do
+  case $argument in
+    -*) flags+=("$argument") ;;
+    deb | rpm | tarball | wheel | image | chart | symbols) kinds+=("$argument") ;;
+    *) die "no package '$argument': choose deb, rpm, tarball, wheel, image, chart or symbols" ;;
+  esac
+done
 
 need package
 products=$(mktemp -d)
 trap 'rm -rf "$products"' EXIT
-OUT=$products build_tree products
-mkdir -p "$OUT/dist"
-for kind; do "$PYTHON" "${builders[$kind]}" "$products" "$OUT/dist"; done
+OUT=$products build_tree products "${flags[@]}"
+"$PYTHON" deploy/packaging/main.py --products="$products" --dist="$OUT/dist" \
+  --architecture="$(dpkg --print-architecture)" --sysroot=/ "${kinds[@]}"

@@ -1,7 +1,5 @@
 """Makes the wheel: for pip, as a PEP 517 backend, and for ./dev package.
 
-    build_wheel.py PRODUCTS DIST
-
 The binding keeps to Python's stable ABI, so one wheel serves CPython 3.9 and every later one. This
 backend needs nothing from a package index.
 """
@@ -12,7 +10,6 @@ import base64
 import hashlib
 import io
 import platform
-import re
 import shutil
 import subprocess
 import sys
@@ -21,8 +18,9 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
-VERSION = (ROOT / "VERSION").read_text().strip()
+from portability import obstacles
+from project import ROOT, VERSION
+
 NAME = f"rdmareg-{VERSION}"
 LIBRARY = "librdmareg.so.1"
 NCCL_PLUGIN = "//client/nccl:libnccl-net-rdmareg.so"
@@ -32,10 +30,6 @@ BINARIES = {LIBRARY: f"//client:{LIBRARY}",
             "_nccl/libnccl-net-rdmareg.so": NCCL_PLUGIN,
             "_nccl/librccl-net-rdmareg.so": NCCL_PLUGIN}  # A wheel cannot hold a link.
 COMPILED_IN = ("libnghttp2-dev", "libprotobuf-c-dev")
-
-# The newest symbol versions that RHEL 9 has. Ubuntu 22.04 has them all too.
-MANYLINUX = "manylinux_2_34"
-NEWEST_SYMBOLS = {"GLIBC": (2, 34), "GLIBCXX": (3, 4, 29), "CXXABI": (1, 3, 13), "GCC": (7, 0, 0)}
 
 
 def metadata() -> bytes:
@@ -54,25 +48,16 @@ Description-Content-Type: text/markdown
 """.encode() + (readme.read_bytes() if readme.exists() else b"")
 
 
-def symbols_too_new(binaries: list[Path]) -> list[str]:
-    table = subprocess.check_output(["objdump", "-T", *binaries], text=True)
-    return [f"{name}@{family}_{version}"
-            for family, version, name in re.findall(r"\(([A-Z]+)_([\d.]+)\)\s+(\S+)", table)
-            if tuple(map(int, version.split("."))) > NEWEST_SYMBOLS.get(family, ())]
-
-
-def write_wheel(binaries: list[Path], folder: Path) -> Path:
-    system = "linux" if symbols_too_new(binaries) else MANYLINUX
-    tag = f"cp39-abi3-{system}_{platform.machine()}"
+def write_wheel(binaries: list[Path], machine: str, folder: Path) -> Path:
+    # What pip builds on a newer distribution is good for that host alone.
+    portable = not any(obstacles(binary, {LIBRARY}) for binary in binaries)
+    tag = f"cp39-abi3-{'manylinux_2_34' if portable else 'linux'}_{machine}"
     sources = ROOT / "client/python"
     files = {str(path.relative_to(sources)): path.read_bytes()
              for path in sorted(sources.glob("rdmareg/**/*"))
              if path.suffix in (".py", ".pyi", ".typed")}
-    with tempfile.TemporaryDirectory() as scratch:
-        for name, binary in zip(BINARIES, binaries):
-            stripped = Path(scratch, binary.name)
-            subprocess.check_call(["strip", "--strip-unneeded", binary, "-o", stripped])
-            files[f"rdmareg/{name}"] = stripped.read_bytes()
+    for name, binary in zip(BINARIES, binaries):
+        files[f"rdmareg/{name}"] = binary.read_bytes()
 
     info = f"{NAME}.dist-info"
     files[f"{info}/LICENSE"] = (ROOT / "LICENSE").read_bytes()
@@ -110,8 +95,11 @@ def build_wheel(wheel_directory: str, config_settings: object = None,
                             *BINARIES.values()], cwd=ROOT):
             sys.exit(f"The library did not build. {remedy}")
         built, = Path(scratch).glob("base/execroot/*/bazel-out/*/bin/client")
-        binaries = [built.parent / target[2:].replace(":", "/") for target in BINARIES.values()]
-        return write_wheel(binaries, Path(wheel_directory)).name
+        binaries = [Path(scratch, Path(name).name) for name in BINARIES]
+        for target, stripped in zip(BINARIES.values(), binaries):
+            binary = built.parent / target[2:].replace(":", "/")
+            subprocess.check_call(["strip", "--strip-unneeded", binary, "-o", stripped])
+        return write_wheel(binaries, platform.machine(), Path(wheel_directory)).name
 
 
 def build_sdist(sdist_directory: str, config_settings: object = None) -> str:
@@ -123,14 +111,3 @@ def build_sdist(sdist_directory: str, config_settings: object = None) -> str:
         entry.size = len(metadata())
         archive.addfile(entry, io.BytesIO(metadata()))
     return path.name
-
-
-def main(products: Path, dist: Path) -> None:
-    binaries = [products / "python/rdmareg" / name for name in BINARIES]
-    if symbols := symbols_too_new(binaries):
-        sys.exit(f"the wheel would not load on RHEL 9, which lacks: {' '.join(symbols)}")
-    print(write_wheel(binaries, dist))
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]))

@@ -1,4 +1,4 @@
-"""build_image.py PRODUCTS DIST: packs our programs and the libraries they load into an image.
+"""The container image: our programs, and the libraries that they load.
 
 The archive is an OCI layout that `docker load` reads too. There is no base image and no shell.
 """
@@ -7,27 +7,22 @@ import gzip
 import hashlib
 import io
 import json
-import re
-import subprocess
-import sys
 import tarfile
-import tempfile
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
-VERSION = (ROOT / "VERSION").read_text().strip()
+import rdma_core
+from project import ROOT, VERSION
+from release import Release, is_binary
+from system import System
+
 REFERENCE = f"localhost/rdmareg:{VERSION}"
 OCI = "application/vnd.oci.image"
 # A workload's init container copies this folder to a volume, with the image's cp.
 NCCL = "usr/lib/rdmareg/nccl"
 NCCL_PLUGIN = "libnccl-net-rdmareg.so"
-CP = Path("/bin/cp")
+LOADERS = {"amd64": "usr/lib64/ld-linux-x86-64.so.2", "arm64": "usr/lib/ld-linux-aarch64.so.1"}
 
 Files = dict[str, bytes]
-
-
-def output(*command: str | Path) -> str:
-    return subprocess.check_output(command, text=True)
 
 
 def tar(files: Files, links: dict[str, str]) -> bytes:
@@ -48,40 +43,31 @@ def tar(files: Files, links: dict[str, str]) -> bytes:
     return buffer.getvalue()
 
 
-def system_files(programs: list[Path]) -> set[Path]:
-    # libibverbs loads its providers by the names in its configuration, which ldd cannot see.
-    providers = [Path(path) for path in output("dpkg", "-L", "ibverbs-providers").splitlines()
-                 if re.search(r"/libibverbs/.*\.so$|\.driver$", path)]
-    loaded = output("ldd", *programs, *(path for path in providers if path.suffix == ".so"))
-    return {*providers, *map(Path, re.findall(r"(/\S+) \(0x", loaded))}
-
-
-def provenance(paths: set[Path]) -> Files:
+def provenance(system: System, packages: set[str]) -> Files:
     """The Debian packages' licences, and their records where vulnerability scanners look."""
-    patterns = sorted(f"*/{path.parent.name}/{path.name}" for path in paths)
-    files = {"etc/os-release": Path("/etc/os-release").read_bytes()}
-    for line in output("dpkg", "-S", *patterns).splitlines():
-        package = line.partition(":")[0]
-        licence = Path("/usr/share/doc", package, "copyright")
-        if not line.startswith("diversion") and f"var/lib/dpkg/status.d/{package}" not in files:
-            files[f"var/lib/dpkg/status.d/{package}"] = output("dpkg", "-s", package).encode()
-            if licence.exists():
-                files[str(licence)[1:]] = licence.read_bytes()
+    files = {"etc/os-release": (system.root / "usr/lib/os-release").read_bytes()}
+    for package in packages:
+        record = system.dpkg_query("--status", system.qualified(package))
+        files[f"var/lib/dpkg/status.d/{package}"] = f"{record}\n".encode()
+        files[f"usr/share/doc/{package}/copyright"] = system.licence(package).read_bytes()
     return files
 
 
-def layer(products: Path) -> bytes:
-    programs = sorted((products / "bin").iterdir())
-    needed = system_files([*programs, CP])
-    files = provenance({*needed, CP})
-    files["usr/bin/cp"] = CP.read_bytes()
-    for path in needed:
-        files[re.sub(r"^/(usr/)?lib", "usr/lib", str(path)).lstrip("/")] = path.read_bytes()
-    with tempfile.TemporaryDirectory() as scratch:
-        for folder, binary in [*(("usr/bin", each) for each in programs),
-                               (NCCL, products / "lib" / NCCL_PLUGIN)]:
-            output("strip", binary, "-o", f"{scratch}/stripped")
-            files[f"{folder}/{binary.name}"] = Path(scratch, "stripped").read_bytes()
+def layer(release: Release, scratch: Path) -> bytes:
+    system = release.system
+    rdma = rdma_core.choose(system, scratch)
+    # libibverbs loads its providers by the names in its configuration.
+    theirs = {"usr/bin/cp": system.root / "bin/cp", **rdma.providers}
+    ours = {f"usr/bin/{path.name}": path for path in (release.products / "bin").iterdir()}
+    ours[f"{NCCL}/{NCCL_PLUGIN}"] = release.products / "lib" / NCCL_PLUGIN
+    binaries = [path for path in {**ours, **theirs}.values() if is_binary(path.resolve())]
+    for path in system.libraries(binaries, first=rdma.folders):
+        loader = path.name.startswith("ld-linux")
+        theirs[LOADERS[system.architecture] if loader else f"usr/lib/{path.name}"] = path
+
+    debians = system.owners(path for path in theirs.values() if not path.is_relative_to(scratch))
+    files = provenance(system, {*debians, *release.third_party}) | rdma.records
+    files |= {name: path.read_bytes() for name, path in {**ours, **theirs}.items()}
     files["usr/share/doc/rdmareg/copyright"] = (ROOT / "LICENSE").read_bytes()
     files["etc/passwd"] = b"root:x:0:0::/:/nonexistent\n"
     files["etc/group"] = b"root:x:0:\n"
@@ -105,10 +91,10 @@ def encode(value: object) -> bytes:
     return json.dumps(value).encode()
 
 
-def main(products: Path, dist: Path) -> None:
-    contents = layer(products)
+def build(release: Release, scratch: Path, dist: Path) -> Path:
+    contents = layer(release, scratch)
     packed = gzip.compress(contents, compresslevel=4, mtime=0)
-    architecture = output("dpkg", "--print-architecture").strip()
+    architecture = release.system.architecture
     config = encode({
         "architecture": architecture,
         "os": "linux",
@@ -137,8 +123,4 @@ def main(products: Path, dist: Path) -> None:
         [{"Config": blob_path(config), "RepoTags": [REFERENCE], "Layers": [blob_path(packed)]}])
     path = dist / f"rdmareg-{VERSION}-{architecture}.oci.tar"
     path.write_bytes(tar(files, {}))
-    print(path)
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]))
+    return path

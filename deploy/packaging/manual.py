@@ -13,9 +13,9 @@ def roff(text: str) -> str:
 class Help:
     """What CLI11 prints for one command: sections of entries, each a term and its meaning."""
 
-    def __init__(self, program: Path, *path: str) -> None:
+    def __init__(self, program: list[str | Path], *path: str) -> None:
         self._program, self._path = program, path
-        self._text = subprocess.check_output([program, *path, "--help"], text=True)
+        self._text = subprocess.check_output([*program, *path, "--help"], text=True)
 
     def _entries(self, section: str) -> list[tuple[str, str]]:
         found = re.search(rf"(?m)^{section}:\n((?: .*\n)+)", self._text)
