@@ -75,6 +75,7 @@ Configurator::~Configurator() = default;
 absl::Status Configurator::Start(const Config& config) {
   absl::MutexLock lock(&reloading_);
   devices_ = config.devices;
+  host_.transfers.threads().set_limit(config.ring_threads);
   LogWarnings(WarnOfAbsentDevices(config.policy, host_.devices));
   return ServeMetrics(config.metrics);
 }
@@ -124,6 +125,7 @@ absl::StatusOr<std::vector<std::string>> Configurator::Apply() {
   if (config.devices != devices_)
     warnings.emplace_back("daemon.devices takes effect at the next restart");
   SetLogLevel(config.log_level);
+  host_.transfers.threads().set_limit(config.ring_threads);
   host_.tenants.SetPolicy(std::move(config.policy));
   if (const absl::Status followed = host_.loop.Call(follow_policy_); !followed.ok()) {
     warnings.emplace_back(followed.message());

@@ -29,6 +29,11 @@ Health Device::health() const {
   return up ? Health::kHealthy : Health::kDown;
 }
 
+PortCounters Device::ReadCounters(const Port& port) const {
+  return ReadPortCounters(absl::StrFormat("/sys/class/infiniband/%s/ports/%d", name_, port.number),
+                          "/sys/class/net/" + port.interface);
+}
+
 absl::Status Device::CheckAlive() const {
   if (!failed_) return absl::OkStatus();
   return Error(Reason::kDevice, "%s has failed or was removed; see the kernel's log", name_);

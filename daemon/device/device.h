@@ -15,6 +15,7 @@
 #include "daemon/device/call_watch.h"
 #include "daemon/device/domain.h"
 #include "daemon/device/port.h"
+#include "daemon/device/port_counters.h"
 
 namespace rdmareg {
 
@@ -89,6 +90,7 @@ class Device : public std::enable_shared_from_this<Device> {
   // For direct mode: a domain in a context of its own, since whoever holds a context's descriptor
   // controls everything in it. Fails with kUnsupported unless `caps().direct`.
   absl::StatusOr<std::shared_ptr<Domain>> CreateExportedDomain();
+  virtual PortCounters ReadCounters(const Port& port) const;
 
   // For DeviceSet, whose thread sleeps on event_fd(). TakeEvents() does not wait for an event.
   virtual int event_fd() const = 0;

@@ -46,6 +46,8 @@ struct LeaseOwner {
   std::string label;
   // Let go of when the lease is dropped, after its regions, on a thread that may block.
   std::shared_ptr<LeaseAttachment> attachment{};
+  bool staged = false;  // The client says that the memory is a staging copy.
+  bool far = false;     // The memory and each of the lease's NICs are on different NUMA nodes.
 };
 
 struct LeaseTerms {

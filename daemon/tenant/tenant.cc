@@ -10,7 +10,10 @@ Tenant::Tenant(std::string name, TenantPolicy policy, std::shared_ptr<Quota> hos
     : name_(std::move(name)),
       quota_(std::make_shared<Quota>("tenant " + name_, policy.limits, std::move(host_budget))),
       audit_(name_),
-      policy_(std::make_shared<const TenantPolicy>(std::move(policy))) {}
+      weight_(policy.weight),
+      policy_(std::make_shared<const TenantPolicy>(std::move(policy))) {
+  bandwidth_.set_rate(policy_->bandwidth);
+}
 
 std::shared_ptr<const TenantPolicy> Tenant::policy() const {
   absl::MutexLock lock(&mu_);
@@ -21,6 +24,8 @@ void Tenant::SetPolicy(TenantPolicy policy) {
   auto replacement = std::make_shared<const TenantPolicy>(std::move(policy));
   absl::MutexLock lock(&mu_);
   quota_->SetLimits(replacement->limits);
+  weight_ = replacement->weight;
+  bandwidth_.set_rate(replacement->bandwidth);
   policy_.swap(replacement);
 }
 

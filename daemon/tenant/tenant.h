@@ -11,6 +11,7 @@
 #include "absl/synchronization/mutex.h"
 #include "base/unique_fd.h"
 #include "daemon/tenant/audit.h"
+#include "daemon/tenant/bandwidth.h"
 #include "daemon/tenant/policy.h"
 #include "daemon/tenant/quota.h"
 #include "daemon/tenant/stats.h"
@@ -39,6 +40,10 @@ class Tenant {
   std::shared_ptr<const TenantPolicy> policy() const ABSL_LOCKS_EXCLUDED(mu_);
   void SetPolicy(TenantPolicy policy) ABSL_LOCKS_EXCLUDED(mu_);
 
+  // These follow the policy, and take no lock.
+  uint32_t weight() const { return weight_; }
+  BandwidthLimit& bandwidth() { return bandwidth_; }
+
   // A draining tenant keeps what it has and gets nothing new.
   bool draining() const { return draining_; }
   void set_draining(bool draining) { draining_ = draining; }
@@ -58,6 +63,8 @@ class Tenant {
   Workers workers_;
   TenantStats stats_;
   AuditLog audit_;
+  std::atomic<uint32_t> weight_;
+  BandwidthLimit bandwidth_;
   std::atomic<bool> draining_ = false;
   mutable absl::Mutex mu_;
   std::shared_ptr<const TenantPolicy> policy_ ABSL_GUARDED_BY(mu_);

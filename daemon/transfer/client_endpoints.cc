@@ -45,25 +45,22 @@ absl::Status ClientEndpoints::CloseQueue(QueueId id) {
   return doomed.empty() ? Unknown("queue", id) : absl::OkStatus();
 }
 
-absl::StatusOr<EndpointUser> ClientEndpoints::UserFor(QueueId queue) {
-  EndpointUser user = {.client = client_, .on_failure = on_failure_, .leases = &leases_};
+absl::StatusOr<EndpointUser> ClientEndpoints::UserFor(QueueId queue, const Device& device) {
+  EndpointUser user = {
+      .client = client_, .on_failure = on_failure_, .leases = &leases_, .stats = &stats_};
   const absl::MutexLock lock(&mu_);
   if (closed_) return Ended();
   if (queue == 0) return user;
   const auto found = queues_.find(queue);
   if (found == queues_.end()) return Unknown("queue", queue);
   user.queue = found->second;
-  user.thread = thread_.lock();
-  if (user.thread == nullptr) {
-    ASSIGN_OR_RETURN(user.thread, transfers_.threads().Acquire());
-    thread_ = user.thread;
-  }
+  ASSIGN_OR_RETURN(user.thread, transfers_.threads().Acquire(device));
   return user;
 }
 
 absl::StatusOr<std::vector<UniqueFd>> ClientEndpoints::Adopt(EndpointHold endpoint, QueueId queue) {
   const absl::MutexLock membership(&membership_);
-  ASSIGN_OR_RETURN(EndpointUser user, UserFor(queue));
+  ASSIGN_OR_RETURN(EndpointUser user, UserFor(queue, endpoint->device()));
   ASSIGN_OR_RETURN(std::vector<UniqueFd> fds, endpoint->Attach(std::move(user)));
   const EndpointId id = endpoint->id();
   const absl::MutexLock lock(&mu_);

@@ -23,6 +23,8 @@ class ClientEndpoints {
                   const LeaseTable& leases, FailureListener on_failure);
   ~ClientEndpoints() { CloseAll(); }
 
+  const TrafficStats& stats() const { return stats_; }
+
   // Appends the client's descriptors to `fds`.
   absl::StatusOr<QueueId> CreateQueue(uint32_t entries, std::vector<UniqueFd>& fds)
       ABSL_LOCKS_EXCLUDED(mu_);
@@ -46,13 +48,15 @@ class ClientEndpoints {
   void EndRevokedOperations() ABSL_LOCKS_EXCLUDED(mu_);
 
  private:
-  absl::StatusOr<EndpointUser> UserFor(QueueId queue) ABSL_LOCKS_EXCLUDED(mu_);
+  absl::StatusOr<EndpointUser> UserFor(QueueId queue, const Device& device)
+      ABSL_LOCKS_EXCLUDED(mu_);
 
   Transfers& transfers_;
   const std::shared_ptr<Tenant> tenant_;
   const uint64_t client_;
   const LeaseTable& leases_;
   const FailureListener on_failure_;
+  TrafficStats stats_;
 
   // Held while an endpoint is attached or detached, which is thus never half done for the others.
   absl::Mutex membership_;
@@ -61,8 +65,6 @@ class ClientEndpoints {
   QueueId next_queue_ ABSL_GUARDED_BY(mu_) = 1;
   std::map<QueueId, std::shared_ptr<CompletionRing>> queues_ ABSL_GUARDED_BY(mu_);
   std::map<EndpointId, EndpointHold> endpoints_ ABSL_GUARDED_BY(mu_);
-  // All of a client's endpoints are on one thread, so its queues have a single writer.
-  std::weak_ptr<RingThread> thread_ ABSL_GUARDED_BY(mu_);
 };
 
 }  // namespace rdmareg

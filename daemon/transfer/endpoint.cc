@@ -80,6 +80,7 @@ Endpoint::Endpoint(std::shared_ptr<Tenant> tenant, std::shared_ptr<Domain> domai
     : id_(next_id++),
       tenant_(std::move(tenant)),
       device_(settings.route.device),
+      port_stats_(tenant_->stats().OnPort({device_->name(), settings.route.port.number})),
       settings_(std::move(settings)),
       domain_(std::move(domain)),
       info_{.id = id_,
@@ -120,6 +121,7 @@ absl::Status Endpoint::Open() {
 }
 
 void Endpoint::Close() {
+  CountPeerTraffic();
   const absl::MutexLock control(&control_);
   DetachLocked(/*force=*/true).IgnoreError();
   queue_pair_ = nullptr;
@@ -151,7 +153,10 @@ absl::StatusOr<std::vector<UniqueFd>> Endpoint::Attach(EndpointUser user) {
                             .queue_pair = *queue_pair_,
                             .completions = *completions_,
                             .leases = *user.leases,
-                            .stats = tenant_->stats(),
+                            .tenant_stats = tenant_->stats(),
+                            .client_stats = *user.stats,
+                            .port_stats = port_stats_,
+                            .queue_depth = queue_depth_,
                             .sequence = sequence_,
                             .client_ended = client_ended_,
                             .rules = settings_.rules,
@@ -165,7 +170,7 @@ absl::StatusOr<std::vector<UniqueFd>> Endpoint::Attach(EndpointUser user) {
                                   Fail({StatusOf(failure.fault, failure.detail), failure.refusal});
                                 }},
         std::move(rings), std::move(user.queue), PollerState(Describe().state));
-    RETURN_IF_ERROR(user.thread->Add(*poller, user.client));
+    RETURN_IF_ERROR(user.thread->Add(*poller, *device_, *tenant_, *user.stats));
     thread_ = std::move(user.thread);
     poller_ = std::move(poller);
   }
@@ -206,6 +211,7 @@ absl::Status Endpoint::DetachLocked(bool force) {
     if (poller_->on_nic()) queue_pair_ = nullptr;  // Before the operations give up their leases.
     poller_ = nullptr;
     thread_ = nullptr;
+    queue_depth_ = 0;
   }
   const absl::MutexLock lock(&mu_);
   info_.client = 0;
@@ -265,7 +271,26 @@ void Endpoint::EndRevokedLocked() {
 
 EndpointInfo Endpoint::Describe() const {
   const absl::MutexLock lock(&mu_);
-  return info_;
+  EndpointInfo info = info_;
+  info.queue_depth = queue_depth_;
+  return info;
+}
+
+void Endpoint::CountPeerTraffic() {
+  if (!control_.TryLock()) return;
+  if (connected_ && queue_pair_ != nullptr) {
+    if (const auto status = queue_pair_->Query(); status.ok())
+      CountPeerPackets(status->expected_psn);
+  }
+  control_.Unlock();
+}
+
+// NICs keep no counters for a queue pair, but each packet that a peer causes uses up one PSN.
+void Endpoint::CountPeerPackets(uint32_t expected_psn) {
+  const uint64_t packets = (expected_psn - std::exchange(counted_psn_, expected_psn)) & kPsnMask;
+  if (settings_.transport != Transport::kRc) return;  // UC takes up any PSN.
+  port_stats_.peer_packets += packets;
+  port_stats_.peer_bytes += packets * sequence_.mtu;
 }
 
 void Endpoint::OnDeviceEvent(const DeviceEvent& event) {
@@ -461,7 +486,10 @@ void Endpoint::EndConnection() {
   const bool stopped = queue_pair_->ToError().ok();
   const absl::StatusOr<QueuePairStatus> after = queue_pair_->Query();
   std::optional<uint32_t> expected_psn;
-  if (after.ok()) expected_psn = after->expected_psn;
+  if (after.ok()) {
+    expected_psn = after->expected_psn;
+    CountPeerPackets(*expected_psn);
+  }
 
   const absl::MutexLock lock(&mu_);
   // One that fails with nothing to send has refused a request, whether or not we have heard yet.
@@ -507,7 +535,7 @@ absl::Status Endpoint::Start(const EndpointAddress& peer, Connection connection,
   sequence_.mtu = connection.mtu;
   if (settings_.transport == Transport::kUc) sequence_.padded_to = 0;  // It has no duplicates.
   connection.local_psn = (connection.local_psn + sequence_.posted) & kPsnMask;
-  connection.remote_psn = resume->expected_psn;
+  connection.remote_psn = counted_psn_ = resume->expected_psn;
   connection.gid_index = settings_.route.gid.index;
   connection.pkey_index = settings_.route.pkey_index;
   if (absl::Status status = queue_pair_->Connect(connection); !status.ok()) {

@@ -45,6 +45,7 @@ struct EndpointInfo {
   std::optional<EndpointAddress> peer;
   uint32_t path_mtu = 0;
   MessageRules rules;
+  uint32_t queue_depth = 0;  // Entries of its send ring that have yet to complete.
 };
 
 // Called once for each failure, on any thread. Must not block or call the endpoint.
@@ -54,10 +55,12 @@ using FailureListener = std::function<void(const EndpointInfo&)>;
 struct EndpointUser {
   uint64_t client = 0;
   FailureListener on_failure;
-  // Without a queue, the endpoint gets no rings. `leases` must last until Detach has returned.
+  // Without a queue, the endpoint gets no rings. The two pointers must last until Detach has
+  // returned.
   std::shared_ptr<CompletionRing> queue;
   std::shared_ptr<RingThread> thread;
   const LeaseTable* leases = nullptr;
+  TrafficStats* stats = nullptr;
 };
 
 // Returns whether it got the lock in time. Abseil's own timed locks wait for it regardless.
@@ -91,7 +94,11 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   // If another call is still in the driver at the deadline, a worker sees to that afterwards.
   void EndRevokedOperations(absl::Time deadline) ABSL_LOCKS_EXCLUDED(control_);
 
+  // Brings the tenant's count of its peers' packets up to date, unless another call is under way.
+  void CountPeerTraffic() ABSL_LOCKS_EXCLUDED(control_);
+
   // These never block.
+  const std::shared_ptr<Tenant>& tenant() const { return tenant_; }
   EndpointId id() const { return id_; }
   const Device& device() const { return *device_; }
   EndpointInfo Describe() const ABSL_LOCKS_EXCLUDED(mu_);
@@ -135,6 +142,7 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   // An event may be about an earlier connection, so this asks the queue pair first.
   void FailIfInError(const Failure& failure) ABSL_EXCLUSIVE_LOCKS_REQUIRED(control_);
 
+  void CountPeerPackets(uint32_t expected_psn) ABSL_EXCLUSIVE_LOCKS_REQUIRED(control_);
   absl::Status CheckOpen() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(control_);
   absl::Status DetachLocked(bool force) ABSL_EXCLUSIVE_LOCKS_REQUIRED(control_);
   void EndRevokedLocked() ABSL_EXCLUSIVE_LOCKS_REQUIRED(control_);
@@ -157,6 +165,8 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   std::atomic<bool> revocation_waits_ = false;  // A worker is waiting for `control_` on its behalf.
   std::atomic<bool> poll_waits_ = false;        // Likewise.
   std::atomic<bool> client_ended_ = false;
+  PortTraffic& port_stats_;
+  std::atomic<uint32_t> queue_depth_ = 0;
 
   // Held across driver calls, so only callers of this endpoint's blocking methods take it.
   absl::Mutex control_;
@@ -167,6 +177,7 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   std::unique_ptr<QueuePair> queue_pair_ ABSL_GUARDED_BY(control_);
   bool connected_ ABSL_GUARDED_BY(control_) = false;  // From Start to Stop, even if it has failed.
   bool address_stale_ ABSL_GUARDED_BY(control_) = false;
+  uint32_t counted_psn_ ABSL_GUARDED_BY(control_) = 0;  // Of the peer's first uncounted packet.
   PsnHistory history_ ABSL_GUARDED_BY(control_);
   std::optional<ResumePoint> resume_ ABSL_GUARDED_BY(control_);
   SendSequence sequence_;  // It belongs to whoever has the poller, or else to `control_`.

@@ -47,4 +47,24 @@ Fault ReadMessage(RequestRing& ring, uint64_t waiting, const MessageRules& rules
   return Fault::kGarbled;
 }
 
+bool CutMessage(Message& message, uint64_t start, uint64_t length) {
+  Request& head = message.entries[0];
+  if (head.opcode != proto::Opcode::kRead && head.opcode != proto::Opcode::kWrite) return false;
+  if (start == 0 && message.bytes <= length) return false;
+
+  head.remote_address += start;
+  if (start > 0) head.flags &= ~Request::kFence;
+  const bool more = message.bytes - std::min(start, message.bytes) > length;
+  if (more) head.flags |= Request::kMore;
+  message.bytes = 0;
+  for (Request& piece : std::span(message.entries).first(message.count)) {
+    const uint64_t skipped = std::min<uint64_t>(start, piece.length);
+    start -= skipped;
+    piece.offset += skipped;
+    piece.length = std::min(piece.length - skipped, length - message.bytes);
+    message.bytes += piece.length;
+  }
+  return more;
+}
+
 }  // namespace rdmareg

@@ -37,6 +37,11 @@ struct Message {
 proto::Fault ReadMessage(RequestRing& ring, uint64_t waiting, const MessageRules& rules,
                          Message& message);
 
+// Narrows a read or a plain write to at most `length` of its bytes, from `start` on. If it has
+// more, this returns true and sets kMore. A peer would see the cuts in any other message, so those
+// stay.
+bool CutMessage(Message& message, uint64_t start, uint64_t length);
+
 }  // namespace rdmareg
 
 #endif  // RDMAREG_DAEMON_TRANSFER_MESSAGE_H_

@@ -13,10 +13,7 @@ namespace {
 using proto::Fault;
 using proto::Request;
 
-// One poll's budget. Bytes count because a software device moves them during the post.
-constexpr uint32_t kPollMessages = 64;
-constexpr uint64_t kPollBytes = 4 << 20;
-constexpr uint64_t kBytesPerWork = 4096;
+constexpr uint32_t kPollMessages = 64;  // In each direction.
 
 // A work request's id is its number in the tracker, and its direction.
 constexpr uint64_t WorkId(uint64_t number, bool receive) { return number << 1 | (receive ? 1 : 0); }
@@ -88,16 +85,22 @@ RingPoller::RingPoller(Context context, EndpointRings rings, std::shared_ptr<Com
       receive_{rings_.receive(), ForReceives(context_.rules), context_.receive_depth},
       state_(state) {}
 
-uint32_t RingPoller::Poll() {
-  if (context_.client_ended) return 0;
-  uint32_t work = PostReceives();
-  work += PostSends();
-  if (NeedsPadding()) work += PostPadding();
-  if (on_nic()) work += PollCompletions();
+RingPoller::Progress RingPoller::Poll(Grant grant) {
+  if (context_.client_ended) return {};
+  const uint32_t receives = PostReceives();
+  Progress progress = PostSends(grant);
+  progress.work += receives;
+  if (NeedsPadding()) progress.work += PostPadding();
+  if (on_nic()) progress.work += PollCompletions();
   // Looked at again, since the client's teardown may be what has just made an operation fail.
-  if (!holding_reports_ && !context_.client_ended) work += Report();
-  if (work > 0) completion_ring_->Notify();
-  return work;
+  if (!holding_reports_ && !context_.client_ended) progress.work += Report();
+
+  progress.ready = Waiting(send_) != 0 && CanTake(send_);
+  progress.on_nic = send_.tracker.bytes_on_nic();
+  context_.queue_depth.store(seen_tail_ - std::min(seen_tail_, send_.ring.retired()),
+                             std::memory_order_relaxed);
+  if (progress.work > 0) completion_ring_->Notify();
+  return progress;
 }
 
 std::array<int, 2> RingPoller::descriptors() const {
@@ -114,13 +117,12 @@ void RingPoller::Sleep() {
 void RingPoller::Wake() { rings_.SetAsleep(false); }
 
 template <typename Accept>
-uint32_t RingPoller::TakeMessages(WorkQueue& queue, Accept accept) {
-  uint32_t taken = 0;
-  uint64_t bytes = 0;
-  while (framing_ == Framing::kSound && queue.tracker.size() < queue.depth &&
-         taken < kPollMessages && bytes < kPollBytes) {
-    const std::optional<uint64_t> waiting = queue.ring.Waiting();
-    if (waiting == 0 || (waiting && !queue.rules.receives && NeedsPadding())) break;
+RingPoller::Progress RingPoller::TakeMessages(WorkQueue& queue, Grant grant, Accept accept) {
+  Progress taken;
+  std::shared_ptr<Lease> lease;
+  while (taken.work < kPollMessages) {
+    const std::optional<uint64_t> waiting = Waiting(queue);
+    if (waiting == 0 || !CanTake(queue)) break;
     const uint64_t position = queue.ring.next();
     Message message;
     Fault fault =
@@ -131,23 +133,34 @@ uint32_t RingPoller::TakeMessages(WorkQueue& queue, Accept accept) {
       break;
     }
     fault = Admit(queue, position, fault);
+    if (fault == Fault::kNone && taken.cost >= grant.bytes) {
+      queue.ring.Rewind(position);
+      break;
+    }
+    const uint64_t start = std::exchange(queue.cut_at, 0);
+    if (fault == Fault::kNone && CutMessage(message, start, grant.cut ? grant.bytes : UINT64_MAX)) {
+      queue.ring.Rewind(position);
+      queue.cut_at = start + message.bytes;
+    }
 
-    std::array<Sge, kMaxGather>& sges = ThreadScratch().sges[taken++];
+    std::array<Sge, kMaxGather>& sges = ThreadScratch().sges[taken.work++];
     absl::InlinedVector<LeaseUse, kMaxGather> uses;
     for (const Request& piece : message.pieces()) {
       if (fault != Fault::kNone || piece.length == 0) continue;
       Sge& sge = sges[uses.size()];
-      fault =
-          Translate(piece, proto::WritesLocally(message.head().opcode), uses.emplace_back(), sge);
+      fault = Translate(piece, proto::WritesLocally(message.head().opcode), lease,
+                        uses.emplace_back(), sge);
     }
     if (fault != Fault::kNone) uses.clear();
 
+    const SteadyTime arrival = queue.rules.receives ? SteadyTime() : ArrivalOf(position);
     const uint64_t number =
-        queue.tracker.Add(message, queue.ring.next(), fault, {uses.data(), uses.size()});
+        queue.tracker.Add(message, queue.ring.next(), arrival, fault, {uses.data(), uses.size()});
     queue.in_operation = message.has(Request::kMore);
     queue.skipping = queue.in_operation && fault != Fault::kNone;
     if (fault == Fault::kNone) {
-      bytes += message.bytes;
+      taken.bytes += message.bytes;
+      taken.cost += std::max(message.bytes, kLeastMessageCost);
       accept(Accepted{number, message.bytes, message.head(), {sges.data(), uses.size()}});
     } else if (fault != Fault::kCancelled && fault != Fault::kFlushed &&
                position >= queue.flush_until) {
@@ -155,7 +168,27 @@ uint32_t RingPoller::TakeMessages(WorkQueue& queue, Accept accept) {
       Fail({fault});
     }
   }
-  return taken + static_cast<uint32_t>(bytes / kBytesPerWork);
+  return taken;
+}
+
+bool RingPoller::CanTake(const WorkQueue& queue) const {
+  return framing_ == Framing::kSound && queue.tracker.size() < queue.depth &&
+         (queue.rules.receives || !NeedsPadding());
+}
+
+std::optional<uint64_t> RingPoller::Waiting(const WorkQueue& queue) {
+  const std::optional<uint64_t> waiting = queue.ring.Waiting();
+  if (waiting && !queue.rules.receives && queue.ring.next() + *waiting > seen_tail_) {
+    seen_tail_ = queue.ring.next() + *waiting;
+    arrivals_.push_back({seen_tail_, std::chrono::steady_clock::now()});
+  }
+  return waiting;
+}
+
+// Waiting() has seen the entry at `position`, and no earlier one is asked about again.
+SteadyTime RingPoller::ArrivalOf(uint64_t position) {
+  while (arrivals_.front().tail <= position) arrivals_.pop_front();
+  return arrivals_.front().time;
 }
 
 Fault RingPoller::Admit(const WorkQueue& queue, uint64_t position, Fault parsed) {
@@ -169,9 +202,13 @@ Fault RingPoller::Admit(const WorkQueue& queue, uint64_t position, Fault parsed)
   return parsed;
 }
 
-Fault RingPoller::Translate(const Request& piece, bool writes, LeaseUse& use, Sge& sge) const {
-  const absl::StatusOr<std::shared_ptr<Lease>> found = context_.leases.Find(piece.lease);
-  absl::StatusOr<LeaseUse> used = found.ok() ? (*found)->Use() : found.status();
+Fault RingPoller::Translate(const Request& piece, bool writes, std::shared_ptr<Lease>& lease,
+                            LeaseUse& use, Sge& sge) const {
+  if (lease == nullptr || lease->id() != piece.lease) {
+    lease = context_.leases.Find(piece.lease).value_or(nullptr);
+    if (lease == nullptr) return Fault::kUnknownLease;
+  }
+  absl::StatusOr<LeaseUse> used = lease->Use();
   if (!used.ok()) {
     return ReasonOf(used.status()) == Reason::kRevoked ? Fault::kRevokedLease
                                                        : Fault::kUnknownLease;
@@ -207,9 +244,9 @@ uint32_t RingPoller::PostPadding() {
   return count;
 }
 
-uint32_t RingPoller::PostSends() {
+RingPoller::Progress RingPoller::PostSends(Grant grant) {
   size_t count = 0;
-  const uint32_t work = TakeMessages(send_, [&](const Accepted& message) {
+  const Progress taken = TakeMessages(send_, grant, [&](const Accepted& message) {
     context_.sequence.posted += PacketCount(message.bytes, context_.sequence.mtu);
     const Request& head = message.head;
     ThreadScratch().sends[count++] = {
@@ -225,23 +262,24 @@ uint32_t RingPoller::PostSends() {
         .compare_or_add = head.operand,
         .swap = head.swap};
   });
-  if (count == 0) return work;
+  if (count == 0) return taken;
   const std::span<SendRequest> sends(ThreadScratch().sends.data(), count);
   sends.back().signaled = true;  // Or we would never learn that the leases are free.
   FailUnless(context_.queue_pair.PostSend(sends).status);
-  return work;
+  context_.port_stats.posted_bytes += taken.bytes;
+  return taken;
 }
 
 uint32_t RingPoller::PostReceives() {
   size_t count = 0;
-  const uint32_t work = TakeMessages(receive_, [&count](const Accepted& message) {
+  const Progress taken = TakeMessages(receive_, {UINT64_MAX}, [&count](const Accepted& message) {
     ThreadScratch().receives[count++] = {WorkId(message.number, /*receive=*/true), message.local};
   });
   if (count > 0) {
     FailUnless(context_.queue_pair.PostReceive({ThreadScratch().receives.data(), count}).status);
   }
-  if (work > 0) receive_.ring.MarkPosted();
-  return work;
+  if (taken.work > 0) receive_.ring.MarkPosted();
+  return taken.work;
 }
 
 uint32_t RingPoller::PollCompletions() {
@@ -274,8 +312,8 @@ uint32_t RingPoller::PollCompletions() {
 uint32_t RingPoller::Report() {
   uint32_t work = 0;
   for (WorkQueue* queue : {&send_, &receive_}) {
-    work +=
-        queue->tracker.Report(context_.endpoint, queue->ring, *completion_ring_, context_.stats);
+    work += queue->tracker.Report(context_.endpoint, queue->ring, *completion_ring_,
+                                  context_.tenant_stats, context_.client_stats);
   }
   if (framing_ == Framing::kGarbled && send_.tracker.size() + receive_.tracker.size() == 0 &&
       completion_ring_->Push(

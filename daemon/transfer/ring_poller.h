@@ -4,6 +4,7 @@
 #include <array>
 #include <atomic>
 #include <cstdint>
+#include <deque>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -37,7 +38,10 @@ class RingPoller final : public RingThread::Task {
     QueuePair& queue_pair;
     CompletionQueue& completions;
     const LeaseTable& leases;
-    TenantStats& stats;
+    TenantStats& tenant_stats;
+    TrafficStats& client_stats;
+    PortTraffic& port_stats;
+    std::atomic<uint32_t>& queue_depth;  // The entries of the send ring that are not yet retired.
     SendSequence& sequence;
     const std::atomic<bool>& client_ended;  // Once it is set, nothing is taken or reported.
     MessageRules rules;
@@ -57,7 +61,7 @@ class RingPoller final : public RingThread::Task {
   RingPoller(Context context, EndpointRings rings, std::shared_ptr<CompletionRing> queue,
              State state);
 
-  uint32_t Poll() override;
+  Progress Poll(Grant grant) override;
   std::array<int, 2> descriptors() const override;
   void Sleep() override;
   void Wake() override;
@@ -84,6 +88,13 @@ class RingPoller final : public RingThread::Task {
     uint64_t flush_until = 0;   // Entries before this position are from before a reset.
     bool in_operation = false;  // The last message said that more follow.
     bool skipping = false;      // One of that operation's messages did not go through.
+    // A message that is being cut stays in the ring, and is read again for each part.
+    uint64_t cut_at = 0;
+  };
+  // The send ring's tail was first seen to be so far on at this time.
+  struct Arrival {
+    uint64_t tail;
+    SteadyTime time;
   };
   // A message that is the NIC's to carry out.
   struct Accepted {
@@ -93,15 +104,22 @@ class RingPoller final : public RingThread::Task {
     std::span<const Sge> local;
   };
 
-  // Moves messages from a queue's ring to its tracker, and passes the good ones to `accept`.
+  // Moves messages from a queue's ring to its tracker, and passes the good ones to `accept`. It
+  // stops at the first good one that `grant` does not cover.
   template <typename Accept>
-  uint32_t TakeMessages(WorkQueue& queue, Accept accept);
+  Progress TakeMessages(WorkQueue& queue, Grant grant, Accept accept);
+  bool CanTake(const WorkQueue& queue) const;
+  // Like RequestRing::Waiting, but it notes when sends arrive.
+  std::optional<uint64_t> Waiting(const WorkQueue& queue);
+  SteadyTime ArrivalOf(uint64_t position);
   proto::Fault Admit(const WorkQueue& queue, uint64_t position, proto::Fault parsed);
-  proto::Fault Translate(const proto::Request& piece, bool writes, LeaseUse& use, Sge& sge) const;
+  // `lease` is that of the last piece, which is usually this one's too.
+  proto::Fault Translate(const proto::Request& piece, bool writes, std::shared_ptr<Lease>& lease,
+                         LeaseUse& use, Sge& sge) const;
 
   bool NeedsPadding() const;
   uint32_t PostPadding();
-  uint32_t PostSends();
+  Progress PostSends(Grant grant);
   uint32_t PostReceives();
   uint32_t Report();
   void Fail(const Failure& failure);
@@ -112,6 +130,8 @@ class RingPoller final : public RingThread::Task {
   const std::shared_ptr<CompletionRing> completion_ring_;
   WorkQueue send_;
   WorkQueue receive_;
+  std::deque<Arrival> arrivals_;
+  uint64_t seen_tail_ = 0;
   State state_;
   bool padding_on_nic_ = false;
   proto::Fault padding_fault_ = proto::Fault::kNone;  // For the operation that waited behind it.

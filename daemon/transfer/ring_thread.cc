@@ -12,17 +12,30 @@
 #include "absl/synchronization/notification.h"
 #include "base/spin.h"
 #include "daemon/support/error.h"
+#include "daemon/support/log.h"
+#include "daemon/transfer/affinity.h"
 
 namespace rdmareg {
 namespace {
 
-// A task sleeps after this many polls without work, or sooner if the whole thread has none.
-constexpr uint32_t kIdlePollsBeforeSleep = Spinner::kSteps;
-// While some tasks are busy, the others' descriptors are looked at after this much work.
-constexpr uint32_t kWorkBetweenEpolls = 512;
+// A task sleeps after this many rounds without work, or sooner if the whole thread has none. They
+// are the thread's rounds and not the task's polls, so that many idle tasks go as soon as one does.
+constexpr uint32_t kIdleRoundsBeforeSleep = Spinner::kSteps;
+// While some tasks are busy, the others' descriptors are looked at after this many idle rounds, or
+// after work that takes about as long.
+constexpr uint32_t kRoundsBetweenEpolls = 512;
+constexpr uint32_t kRoundsPerWork = 8;
 
 absl::Status CannotServe(int error) {
   return SystemError(Reason::kExhausted, error, "cannot serve the endpoint's rings");
+}
+
+Arbiter ArbiterFor(const Device& device) {
+  uint32_t speed_mbps = 0;
+  for (const Port& port : device.ports()) speed_mbps = std::max(speed_mbps, port.speed_mbps);
+  // These two report the speed of the interface under them, and reach a small part of it.
+  const std::string& provider = device.caps().provider;
+  return {speed_mbps, /*paced=*/provider != "rxe" && provider != "siw"};
 }
 
 }  // namespace
@@ -32,7 +45,7 @@ struct RingThread::Command {
   absl::Notification done;
 };
 
-absl::StatusOr<std::shared_ptr<RingThread>> RingThread::Start() {
+absl::StatusOr<std::shared_ptr<RingThread>> RingThread::Start(int numa_node) {
   UniqueFd epoll(epoll_create1(EPOLL_CLOEXEC));
   if (!epoll) return CannotServe(errno);
   UniqueFd signal(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
@@ -41,15 +54,16 @@ absl::StatusOr<std::shared_ptr<RingThread>> RingThread::Start() {
     return CannotServe(errno);
   }
   try {
-    return std::make_shared<RingThread>(std::move(epoll), std::move(signal));
+    return std::make_shared<RingThread>(std::move(epoll), std::move(signal), numa_node);
   } catch (const std::system_error& error) {
     return CannotServe(error.code().value());
   }
 }
 
-RingThread::RingThread(UniqueFd epoll, UniqueFd command_signal)
+RingThread::RingThread(UniqueFd epoll, UniqueFd command_signal, int numa_node)
     : epoll_(std::move(epoll)),
       command_signal_(std::move(command_signal)),
+      numa_node_(numa_node),
       thread_([this] { Run(); }) {}
 
 RingThread::~RingThread() {
@@ -57,10 +71,11 @@ RingThread::~RingThread() {
   thread_.join();
 }
 
-absl::Status RingThread::Add(Task& task, uint64_t client) {
+absl::Status RingThread::Add(Task& task, const Device& device, Tenant& tenant,
+                             TrafficStats& client) {
   absl::Status status;
   Call([&] {
-    Entry& entry = entries_[&task] = {.task = &task, .client = client};
+    Entry& entry = entries_[&task];
     for (const int fd : task.descriptors()) {
       epoll_event event = {.events = EPOLLIN | EPOLLET, .data = {.ptr = &entry}};
       if (epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &event) != 0) {
@@ -70,6 +85,10 @@ absl::Status RingThread::Add(Task& task, uint64_t client) {
         return;
       }
     }
+    entry.task = &task;
+    entry.tenant = &tenant;
+    entry.nic = arbiters_.try_emplace(&device, ArbiterFor(device)).first;
+    entry.nic->second.Add(entry, tenant, client);
     Wake(entry);
   });
   return status;
@@ -77,8 +96,11 @@ absl::Status RingThread::Add(Task& task, uint64_t client) {
 
 void RingThread::Remove(Task& task) {
   Call([&] {
-    Unschedule(entries_.at(&task));
+    Entry& entry = entries_.at(&task);
+    Unschedule(entry);
     Unwatch(task);
+    entry.nic->second.Remove(entry);
+    if (entry.nic->second.empty()) arbiters_.erase(entry.nic);
     entries_.erase(&task);
   });
 }
@@ -117,41 +139,48 @@ void RingThread::RunCommands() {
 
 void RingThread::Run() {
   pthread_setname_np(pthread_self(), "rdmareg-ring");
+  if (const absl::Status moved = numa_node_ < 0 ? absl::OkStatus() : MoveToNumaNode(numa_node_);
+      !moved.ok()) {
+    static std::atomic_flag warned;  // Threads come and go with their endpoints.
+    Log(warned.test_and_set() ? Severity::kDebug : Severity::kWarning,
+        "a ring thread may run far from its NIC: %s", moved.message());
+  }
   Spinner spinner;
-  uint32_t work_since_epoll = 0;
-  while (!stopping_) {
-    const uint32_t work = Round(spinner.exhausted() ? 0 : kIdlePollsBeforeSleep);
+  uint64_t since_epoll = 0;
+  for (; !stopping_; ++round_) {
+    uint64_t work = LookAtTasks(spinner.exhausted() ? 0 : kIdleRoundsBeforeSleep);
+    work += GiveTurns();
     if (work > 0 || busy_.empty()) {
       spinner = {};
     } else if (!spinner.exhausted()) {
       spinner.Step();
     }
-    work_since_epoll += work + (spinner.yielding() ? kWorkBetweenEpolls / 4 : 1);
-    if (busy_.empty() || (asleep_ > 0 && work_since_epoll >= kWorkBetweenEpolls)) {
-      WakeSignalled(busy_.empty() && !has_commands_ ? -1 : 0);
-      work_since_epoll = 0;
+    since_epoll += work * kRoundsPerWork + (spinner.yielding() ? kRoundsBetweenEpolls / 4 : 1);
+    if (busy_.empty() || (asleep_ > 0 && since_epoll >= kRoundsBetweenEpolls)) {
+      WakeSignalled(busy_.empty() && !has_commands_ ? SleepMilliseconds() : 0);
+      since_epoll = 0;
     }
     if (has_commands_.load(std::memory_order_relaxed)) RunCommands();
   }
 }
 
-uint32_t RingThread::Round(uint32_t idle_limit) {
-  uint32_t total = 0;
-  for (auto client = busy_.begin(); client != busy_.end();) {
-    std::list<Entry*>& awake = client->awake;
+uint64_t RingThread::LookAtTasks(uint32_t idle_limit) {
+  uint64_t total = 0;
+  for (auto tenant = busy_.begin(); tenant != busy_.end();) {
+    std::list<Entry*>& awake = tenant->awake;
     Entry& entry = *awake.front();
-    uint32_t work = entry.task->Poll();
+    Task::Progress progress = entry.task->Poll({});
     bool sleeps = false;
-    if (work == 0 && ++entry.idle_polls >= idle_limit) {
+    if (progress.work == 0 && round_ - entry.last_work >= idle_limit) {
       // Work that came just before Sleep() signals nothing, so look once more.
       entry.task->Sleep();
-      work = entry.task->Poll();
-      sleeps = work == 0;
+      progress = entry.task->Poll({});
+      sleeps = progress.work == 0;
       if (!sleeps) entry.task->Wake();
     }
-    if (work > 0) entry.idle_polls = 0;
-    total += work;
+    total += Record(entry, progress);
 
+    // One that waits for its turn sleeps too, and is woken for it.
     if (sleeps) {
       entry.state = State::kAsleep;
       ++asleep_;
@@ -159,9 +188,42 @@ uint32_t RingThread::Round(uint32_t idle_limit) {
     } else {
       awake.splice(awake.end(), awake, awake.begin());
     }
-    client = awake.empty() ? busy_.erase(client) : std::next(client);
+    tenant = awake.empty() ? busy_.erase(tenant) : std::next(tenant);
   }
   return total;
+}
+
+uint64_t RingThread::GiveTurns() {
+  uint64_t total = 0;
+  for (auto& [device, arbiter] : arbiters_) {
+    if (!arbiter.has_ready()) continue;
+    const SteadyTime now = std::chrono::steady_clock::now();
+    const std::optional<Arbiter::Turn> turn = arbiter.Next(now);
+    if (!turn) continue;
+    auto& entry = static_cast<Entry&>(turn->flow);
+    if (entry.state == State::kAsleep) Wake(entry);
+    const Task::Progress progress = entry.task->Poll(turn->grant);
+    arbiter.Charge(entry, progress.bytes, progress.cost, now);
+    total += Record(entry, progress);
+  }
+  return total;
+}
+
+uint64_t RingThread::Record(Entry& entry, const Task::Progress& progress) {
+  entry.nic->second.Update(entry, progress.ready, progress.on_nic);
+  if (progress.work > 0) entry.last_work = round_;
+  return progress.work + progress.bytes / kLeastMessageCost;
+}
+
+// Until an arbiter may have a turn to give, or -1 if nothing waits for one.
+int RingThread::SleepMilliseconds() const {
+  SteadyTime until = SteadyTime::max();
+  for (const auto& [device, arbiter] : arbiters_) {
+    if (arbiter.has_ready()) until = std::min(until, arbiter.retry_time());
+  }
+  if (until == SteadyTime::max()) return -1;
+  const auto left = until - std::chrono::steady_clock::now();
+  return std::max(static_cast<int>(std::chrono::ceil<std::chrono::milliseconds>(left).count()), 0);
 }
 
 void RingThread::WakeSignalled(int timeout_ms) {
@@ -169,28 +231,27 @@ void RingThread::WakeSignalled(int timeout_ms) {
   const int count = epoll_wait(epoll_.get(), events.data(), events.size(), timeout_ms);
   for (int i = 0; i < count; ++i) {
     auto* const entry = static_cast<Entry*>(events[i].data.ptr);
-    if (entry != nullptr && entry->state == State::kAsleep) {
-      --asleep_;
-      Wake(*entry);
-    }
+    if (entry != nullptr && entry->state == State::kAsleep) Wake(*entry);
   }
 }
 
 void RingThread::Wake(Entry& entry) {
-  auto client = std::ranges::find(busy_, entry.client, &BusyClient::id);
-  if (client == busy_.end()) client = busy_.insert(busy_.end(), {.id = entry.client});
-  client->awake.push_back(&entry);
+  if (entry.state == State::kAsleep) --asleep_;
+  auto tenant = std::ranges::find(busy_, entry.tenant, &BusyTenant::tenant);
+  if (tenant == busy_.end()) tenant = busy_.insert(busy_.end(), {.tenant = entry.tenant});
+  tenant->awake.push_back(&entry);
   entry.state = State::kAwake;
-  entry.idle_polls = 0;
+  entry.last_work = round_;
   entry.task->Wake();
 }
 
 void RingThread::Unschedule(Entry& entry) {
+  entry.nic->second.Update(entry, /*ready=*/false, /*on_nic=*/0);
   if (entry.state == State::kAsleep) --asleep_;
   if (entry.state == State::kAwake) {
-    const auto client = std::ranges::find(busy_, entry.client, &BusyClient::id);
-    client->awake.remove(&entry);
-    if (client->awake.empty()) busy_.erase(client);
+    const auto tenant = std::ranges::find(busy_, entry.tenant, &BusyTenant::tenant);
+    tenant->awake.remove(&entry);
+    if (tenant->awake.empty()) busy_.erase(tenant);
   }
   entry.state = State::kPaused;
 }
@@ -198,21 +259,6 @@ void RingThread::Unschedule(Entry& entry) {
 // Closing would not do: epoll watches a file until its last descriptor, the client's too, is gone.
 void RingThread::Unwatch(const Task& task) {
   for (const int fd : task.descriptors()) epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, fd, nullptr);
-}
-
-RingThreads::RingThreads()
-    : threads_(std::clamp(std::thread::hardware_concurrency() / 8, 1U, 8U)) {}
-
-absl::StatusOr<std::shared_ptr<RingThread>> RingThreads::Acquire() {
-  const absl::MutexLock lock(&mu_);
-  std::weak_ptr<RingThread>& least =
-      *std::ranges::min_element(threads_, {}, &std::weak_ptr<RingThread>::use_count);
-  std::shared_ptr<RingThread> thread = least.lock();
-  if (thread == nullptr) {
-    ASSIGN_OR_RETURN(thread, RingThread::Start());
-    least = thread;
-  }
-  return thread;
 }
 
 }  // namespace rdmareg

@@ -1,4 +1,4 @@
-// The threads that serve the rings. They make no call that can block, other than to sleep.
+// A thread that serves rings. It makes no call that can block, other than to sleep.
 #ifndef RDMAREG_DAEMON_TRANSFER_RING_THREAD_H_
 #define RDMAREG_DAEMON_TRANSFER_RING_THREAD_H_
 
@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstdint>
 #include <list>
+#include <map>
 #include <memory>
 #include <thread>
 #include <unordered_map>
@@ -15,49 +16,65 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "base/unique_fd.h"
+#include "daemon/device/device.h"
+#include "daemon/transfer/arbiter.h"
 
 namespace rdmareg {
 
-// Gives each client with work one turn in a round, however many endpoints it has. What has long
-// had nothing to do is put to sleep, and so is the thread once all of it is. Thread-safe.
+// In each round it looks at one endpoint of each busy tenant, and lets one endpoint on each NIC
+// post, which that NIC's arbiter picks. What has long had nothing to do is put to sleep, and so is
+// the thread once all of it is. Thread-safe.
 class RingThread {
  public:
   // What the thread serves: an endpoint's rings.
   class Task {
    public:
+    struct Progress {
+      uint32_t work = 0;    // Entries and completions that it dealt with.
+      uint64_t bytes = 0;   // Of the sends that it posted.
+      uint64_t cost = 0;    // The same, with kLeastMessageCost for a shorter one.
+      uint64_t on_nic = 0;  // The bytes of all its sends that have yet to complete.
+      bool ready = false;   // It has more sends to post.
+    };
+
     virtual ~Task() = default;
 
-    // Does a bounded amount of work. Returns a rough measure of it, which is 0 if there was none.
-    virtual uint32_t Poll() = 0;
+    // Does a bounded amount of work. Of all that, only posting sends needs a grant.
+    virtual Progress Poll(Grant grant) = 0;
     // From Sleep() to Wake(), new work makes one of these readable anew.
     virtual std::array<int, 2> descriptors() const = 0;
     virtual void Sleep() = 0;
     virtual void Wake() = 0;
   };
 
-  static absl::StatusOr<std::shared_ptr<RingThread>> Start();
-  RingThread(UniqueFd epoll, UniqueFd command_signal);
+  // The thread runs on the cores of `numa_node`, unless that is -1.
+  static absl::StatusOr<std::shared_ptr<RingThread>> Start(int numa_node);
+  RingThread(UniqueFd epoll, UniqueFd command_signal, int numa_node);
   // It has no tasks left.
   ~RingThread();
 
-  // These wait for the end of the current round.
-  absl::Status Add(Task& task, uint64_t client);
+  int numa_node() const { return numa_node_; }
+
+  // These wait for the end of the current round. What Add is given must last until Remove.
+  absl::Status Add(Task& task, const Device& device, Tenant& tenant, TrafficStats& client);
   void Remove(Task& task);
   // Between these two, the task belongs to the caller.
   void Pause(Task& task);
   void Resume(Task& task);
 
  private:
+  using Arbiters = std::map<const Device*, Arbiter>;
   enum class State : uint8_t { kAwake, kAsleep, kPaused };
-  struct Entry {
-    Task* task;
-    uint64_t client;
+  struct Entry : Arbiter::Flow {
+    Task* task = nullptr;
+    const Tenant* tenant = nullptr;
+    Arbiters::iterator nic;
     State state = State::kPaused;
-    uint32_t idle_polls = 0;
+    uint64_t last_work = 0;  // The number of that round.
   };
-  struct BusyClient {
-    uint64_t id;
-    std::list<Entry*> awake;  // The front one has the next turn.
+  struct BusyTenant {
+    const Tenant* tenant;
+    std::list<Entry*> awake;  // The front one is looked at next.
   };
   struct Command;
 
@@ -66,7 +83,12 @@ class RingThread {
   void RunCommands() ABSL_LOCKS_EXCLUDED(mu_);
 
   void Run();
-  uint32_t Round(uint32_t idle_limit);
+  // These return a rough measure of the work done, which is 0 if there was none.
+  uint64_t LookAtTasks(uint32_t idle_limit);
+  uint64_t GiveTurns();
+  uint64_t Record(Entry& entry, const Task::Progress& progress);
+
+  int SleepMilliseconds() const;
   void WakeSignalled(int timeout_ms);
   void Wake(Entry& entry);
   void Unschedule(Entry& entry);
@@ -74,30 +96,20 @@ class RingThread {
 
   const UniqueFd epoll_;
   const UniqueFd command_signal_;
+  const int numa_node_;
   std::atomic<bool> has_commands_ = false;
   absl::Mutex mu_;
   std::vector<Command*> commands_ ABSL_GUARDED_BY(mu_);
 
   // The thread's own.
   std::unordered_map<Task*, Entry> entries_;
-  std::list<BusyClient> busy_;
+  Arbiters arbiters_;
+  std::list<BusyTenant> busy_;
   size_t asleep_ = 0;
+  uint64_t round_ = 0;
   bool stopping_ = false;
 
   std::thread thread_;
-};
-
-// Shares a few threads among all clients. A thread ends with its last holder. Thread-safe.
-class RingThreads {
- public:
-  RingThreads();
-
-  // The thread with the fewest holders.
-  absl::StatusOr<std::shared_ptr<RingThread>> Acquire() ABSL_LOCKS_EXCLUDED(mu_);
-
- private:
-  absl::Mutex mu_;
-  std::vector<std::weak_ptr<RingThread>> threads_ ABSL_GUARDED_BY(mu_);
 };
 
 }  // namespace rdmareg

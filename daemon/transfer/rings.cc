@@ -105,6 +105,7 @@ bool CompletionRing::HasRoom() {
 }
 
 bool CompletionRing::Push(const proto::Completion& completion) {
+  const absl::MutexLock lock(&mu_);
   if (!HasRoom()) {
     header().full.store(1, std::memory_order_relaxed);
     std::atomic_thread_fence(std::memory_order_seq_cst);

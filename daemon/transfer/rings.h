@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
 #include "base/mapping.h"
 #include "base/unique_fd.h"
 #include "daemon/tenant/quota.h"
@@ -32,6 +33,7 @@ class RequestRing {
 
   // The position of the first entry that has not been consumed.
   uint64_t next() const { return next_; }
+  uint64_t retired() const { return retired_; }
 
   // How many entries are waiting, or nothing if the tail makes no sense.
   std::optional<uint64_t> Waiting() const {
@@ -43,6 +45,9 @@ class RequestRing {
   }
 
   proto::Request Take() { return slots_[next_++ & (entries_ - 1)].Load(); }
+
+  // Puts back what has been taken from `position` on.
+  void Rewind(uint64_t position) { next_ = position; }
 
   void MarkPosted() { cursors_->posted.store(next_, std::memory_order_release); }
   void Retire(uint64_t position) {
@@ -84,7 +89,7 @@ class EndpointRings {
   uint32_t receive_entries_;
 };
 
-// A queue's completion ring. Only its client's ring thread uses it.
+// A queue's completion ring. Thread-safe, since the queue's endpoints may be on several NICs.
 class CompletionRing {
  public:
   // `entries` is a power of two. Appends the client's two descriptors to `for_client`.
@@ -93,19 +98,20 @@ class CompletionRing {
   CompletionRing(RingResources resources, uint32_t entries);
 
   // Returns false if there is no room. The client then wakes the queue's endpoints when there is.
-  bool Push(const proto::Completion& completion);
+  bool Push(const proto::Completion& completion) ABSL_LOCKS_EXCLUDED(mu_);
 
   // Wakes the client if it is waiting. Call it after moving any cursor.
   void Notify() const;
 
  private:
   proto::QueueHeader& header() const { return *resources_.memory.As<proto::QueueHeader>(); }
-  bool HasRoom();
+  bool HasRoom() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
   const RingResources resources_;
   const uint64_t entries_;
-  uint64_t tail_ = 0;
-  uint64_t head_ = 0;  // As last seen.
+  absl::Mutex mu_;
+  uint64_t tail_ ABSL_GUARDED_BY(mu_) = 0;
+  uint64_t head_ ABSL_GUARDED_BY(mu_) = 0;  // As last seen.
 };
 
 }  // namespace rdmareg

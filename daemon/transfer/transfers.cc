@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <system_error>
 #include <utility>
 
@@ -13,6 +14,7 @@ namespace {
 
 // Well within the two seconds for which a peer repeats a request by default.
 constexpr absl::Duration kPollInterval = absl::Milliseconds(100);
+constexpr absl::Duration kCountingTimeout = absl::Milliseconds(250);
 
 }  // namespace
 
@@ -83,6 +85,33 @@ void Transfers::OnDeviceEvent(const DeviceEvent& event) {
   for (const std::shared_ptr<Endpoint>& endpoint : All()) {
     if (&endpoint->device() == event.device.get()) endpoint->OnDeviceEvent(event);
   }
+}
+
+void Transfers::CountPeerTraffic(const std::string& tenant) const {
+  std::map<std::shared_ptr<Tenant>, std::vector<std::shared_ptr<Endpoint>>> wanted;
+  for (std::shared_ptr<Endpoint>& endpoint : All()) {
+    const std::shared_ptr<Tenant>& owner = endpoint->tenant();
+    if (tenant.empty() || tenant == owner->name()) wanted[owner].push_back(std::move(endpoint));
+  }
+  Directory& shared = *directory_;
+  for (auto& [owner, endpoints] : wanted) {
+    // If the driver hangs, one task for each call would pile up behind it.
+    if (const absl::MutexLock lock(&shared.mu); !shared.counting.insert(owner.get()).second)
+      continue;
+    owner->workers().Post([directory = directory_, endpoints = std::move(endpoints)] {
+      for (const std::shared_ptr<Endpoint>& endpoint : endpoints) endpoint->CountPeerTraffic();
+      const absl::MutexLock lock(&directory->mu);
+      directory->counting.erase(endpoints.front()->tenant().get());
+    });
+  }
+  const auto done = [&]() ABSL_SHARED_LOCKS_REQUIRED(shared.mu) {
+    const auto pending = [&](const Tenant* each) {
+      return tenant.empty() || tenant == each->name();
+    };
+    return std::ranges::none_of(shared.counting, pending);
+  };
+  const absl::MutexLock lock(&shared.mu);
+  shared.mu.AwaitWithTimeout(absl::Condition(&done), kCountingTimeout);
 }
 
 std::vector<EndpointInfo> Transfers::List() const {

@@ -3,13 +3,15 @@
 
 #include <map>
 #include <memory>
+#include <set>
+#include <string>
 #include <thread>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "daemon/transfer/endpoint.h"
-#include "daemon/transfer/ring_thread.h"
+#include "daemon/transfer/ring_threads.h"
 
 namespace rdmareg {
 
@@ -33,6 +35,10 @@ class Transfers {
   // Call it before the first client is ended, whose teardown could fail another's operations.
   void BeginShutdown() ABSL_LOCKS_EXCLUDED(mu_);
 
+  // Has the workers of that tenant, or of each if it is empty, ask the NICs what peers have sent.
+  // Waits for them briefly.
+  void CountPeerTraffic(const std::string& tenant) const;
+
   // These never block.
   void OnDeviceEvent(const DeviceEvent& event);
   std::vector<EndpointInfo> List() const;
@@ -44,6 +50,7 @@ class Transfers {
   struct Directory {
     absl::Mutex mu;
     std::map<EndpointId, std::shared_ptr<Endpoint>> endpoints ABSL_GUARDED_BY(mu);
+    std::set<const Tenant*> counting ABSL_GUARDED_BY(mu);  // Those with a worker at that task.
   };
 
   std::vector<std::shared_ptr<Endpoint>> All() const;

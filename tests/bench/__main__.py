@@ -10,7 +10,7 @@ import sys
 from tests.support import MACHINE, OUT, Daemon
 
 sys.path.insert(0, str(OUT / "python"))
-from tests.bench import plot, scale  # noqa: E402
+from tests.bench import plot, scale, shares  # noqa: E402
 from tests.nccl import bench as nccl  # noqa: E402
 
 # The most that ours / peer may be, or with a sign, the least.
@@ -24,7 +24,8 @@ SCALE = {scale.idle: {"idle_memory": 1, "idle_cpu": 1},
          scale.regions: {"region_memory": 1, "region_scale": 1.2},
          scale.clients: {"client_memory": 1, "client_scale": 1.2},
          scale.killed: {"killed": 1}}
-TARGETS = {name: target for group in (HOST, GUEST, GPU, NCCL, *SCALE.values())
+SHARES = {name: target for name, (_, target) in shares.ROWS.items()}
+TARGETS = {name: target for group in (HOST, GUEST, GPU, NCCL, SHARES, *SCALE.values())
            for name, target in group.items()}
 
 
@@ -41,7 +42,9 @@ def native(*command, **env):
 def measure(wanted):
     for name in filter(wanted.__contains__, HOST):
         yield from native(OUT / "test/bench", name)
-    if in_guest := [name for name in GUEST if name in wanted]:
+    on_rxe = [name for name in SHARES if name.endswith("_rxe")]
+    yield from (shares.row(name) for name in SHARES if name in wanted and name not in on_rxe)
+    if in_guest := [name for name in (*GUEST, *on_rxe) if name in wanted]:
         yield from rows_of("./dev", "vm", "--no-build", sys.executable, "-m", "tests.bench",
                            *in_guest)
     if wanted & GPU.keys():
@@ -66,7 +69,7 @@ def print_row(row):
     if target is not None:
         met = ratio <= target if target > 0 else ratio >= -target
         verdict = f"{'≤' if target > 0 else '≥'} {abs(target):<5}{'met' if met else 'MISSED'}"
-    print(f"{row['id']:14}{with_spread(row['ours']):>16}{with_spread(row['peer']):>16} "
+    print(f"{row['id']:18}{with_spread(row['ours']):>16}{with_spread(row['peer']):>16} "
           f"{row['unit']:6}{ratio:7.2f}  {verdict}", flush=True)
 
 
@@ -81,12 +84,13 @@ def main():
 
     if MACHINE != "host":
         for name in options.rows:
-            (row,) = native(OUT / "test/bench", name, LD_LIBRARY_PATH=str(OUT / "test/cuda"))
+            (row,) = [shares.row(name)] if name in SHARES else native(
+                OUT / "test/bench", name, LD_LIBRARY_PATH=str(OUT / "test/cuda"))
             print(json.dumps(row))
         return
 
     if not options.json:
-        print(f"{'ID':14}{'ours':>16}{'peer':>16} {'unit':6}{'ratio':>7}  target")
+        print(f"{'ID':18}{'ours':>16}{'peer':>16} {'unit':6}{'ratio':>7}  target")
     medians, ratios = {}, {}
     for row in measure(set(options.rows or TARGETS)):
         ours, peer = statistics.median(row["ours"]), statistics.median(row["peer"])

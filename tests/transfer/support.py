@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from pathlib import Path
 
 import pytest
 
@@ -54,6 +55,14 @@ def stalled_pair(client, **settings):
     a, b = pair(client, rnr_retries=7, rnr_delay_us=20_000, **settings)
     a.send(None, signalled=False)
     return a, b
+
+
+def ring_threads(daemon):
+    tasks = Path(f"/proc/{daemon.pid}/task").iterdir()
+    try:
+        return [task for task in tasks if (task / "comm").read_text() == "rdmareg-ring\n"]
+    except OSError:  # A thread has just ended.
+        return ring_threads(daemon)
 
 
 def take(queue, count):

@@ -10,15 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import DEADLINE, pattern, wait_until
-from tests.transfer.support import canaries, fails, filled, pair, take
-
-
-def ring_threads(daemon):
-    tasks = Path(f"/proc/{daemon.pid}/task").iterdir()
-    try:
-        return [task for task in tasks if (task / "comm").read_text() == "rdmareg-ring\n"]
-    except OSError:  # A thread has just ended.
-        return ring_threads(daemon)
+from tests.transfer.support import canaries, fails, filled, pair, ring_threads, take
 
 
 def test_a_wait_ends_at_its_deadline_and_loses_nothing(client):

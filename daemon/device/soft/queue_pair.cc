@@ -135,10 +135,11 @@ absl::StatusOr<QueuePairStatus> SoftQueuePair::Query() {
 }
 
 Posted SoftQueuePair::PostSend(std::span<const SendRequest> requests) {
+  Posted posted{CopyAtOnce(requests)};
+  if (posted.count > 0 && posted.count == requests.size()) return posted;
   const absl::MutexLock lock(&Fabric::mu);
-  if (state_ == State::kNew) return {0, NotConnectedError()};
-  Posted posted;
-  for (const SendRequest& request : requests) {
+  if (state_ == State::kNew) return {posted.count, NotConnectedError()};
+  for (const SendRequest& request : requests.subspan(posted.count)) {
     posted.status = sends_.slots_used() < options_.send_depth
                         ? Validate(request, options_)
                         : QueueFullError("send", options_.send_depth);
@@ -148,6 +149,53 @@ Posted SoftQueuePair::PostSend(std::span<const SendRequest> requests) {
   }
   Advance();
   return posted;
+}
+
+size_t SoftQueuePair::CopyAtOnce(std::span<const SendRequest> requests) {
+  const absl::MutexLock copying(&copying_);
+  const absl::ReaderMutexLock lock(&Fabric::mu);
+  SoftQueuePair* const peer = Peer();
+  if (state_ != State::kConnected || options_.transport != Transport::kRc || device_.broken() ||
+      !sends_.waiting.empty() || peer == nullptr || !peer->ReceivesFrom(*this) ||
+      peer->connection_.remote_psn != connection_.local_psn ||
+      peer->connection_.mtu != connection_.mtu) {
+    return 0;
+  }
+  size_t count = 0;
+  for (const SendRequest& request : requests) {
+    const bool read = request.opcode == Opcode::kRead;
+    const uint64_t length = LengthOf(request.local);
+    const Sge range{request.remote_address, static_cast<uint32_t>(length), request.rkey};
+    const Access needed = RemoteAccessFor(request.opcode);
+    Bytes ours;
+    Bytes theirs;
+    if ((!read && request.opcode != Opcode::kWrite) || sends_.slots_used() >= options_.send_depth ||
+        !Validate(request, options_).ok() || length > device_.caps().max_message_bytes ||
+        (peer->options_.remote_access & needed) == 0 ||
+        Pin(request.local, read ? kLocalWrite : 0, WorkStatus::kFatal, ours) != WorkStatus::kOk ||
+        peer->Pin({&range, 1}, needed, WorkStatus::kFatal, theirs) != WorkStatus::kOk ||
+        !(read ? Copy(theirs, ours) : Copy(ours, theirs))) {
+      break;
+    }
+    AdvancePsn(connection_.local_psn, length, connection_.mtu);
+    peer->connection_.remote_psn = connection_.local_psn;
+    CountTraffic(request, length, *peer);
+    sends_.waiting.push_back({request});
+    CompleteSend(WorkStatus::kOk);
+    ++count;
+  }
+  return count;
+}
+
+void SoftQueuePair::CountTraffic(const SendRequest& request, uint64_t length, SoftQueuePair& peer) {
+  const bool read = request.opcode == Opcode::kRead;
+  SoftDevice::Counters& from = (read ? peer : *this).device_.counters();
+  SoftDevice::Counters& to = (read ? *this : peer).device_.counters();
+  const uint64_t packets = PacketCount(length, connection_.mtu);
+  from.sent_bytes += length;
+  from.sent_packets += packets;
+  to.received_bytes += length;
+  to.received_packets += packets;
 }
 
 Posted SoftQueuePair::PostReceive(std::span<const ReceiveRequest> requests) {
@@ -195,6 +243,7 @@ bool SoftQueuePair::Retry(WorkStatus retry_cause) {
   if (retry_cause != retry_cause_) {
     StopRetrying();
     retry_cause_ = retry_cause;
+    ++(silent ? device_.counters().retransmissions : device_.counters().not_ready);
     const Connection& c = connection_;
     if (silent ? c.timeout == 0 : c.rnr_retries == 7) {
       deadline_ = absl::InfiniteFuture();
@@ -298,6 +347,7 @@ WorkStatus SoftQueuePair::Deliver(const Send& send) {
   status = peer != nullptr && peer->ReceivesFrom(*this)
                ? peer->Respond(request, connection_.local_psn, ours, length)
                : WorkStatus::kRetryExceeded;
+  if (status == WorkStatus::kOk) CountTraffic(request, length, *peer);
   if (options_.transport == Transport::kUc) {
     if (status == WorkStatus::kUnmappable) return status;
     if (peer != nullptr && peer != this && peer->state_ == State::kError) peer->Flush();

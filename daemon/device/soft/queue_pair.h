@@ -64,6 +64,12 @@ class SoftQueuePair final : public QueuePair, private Fabric::Node {
   // Pinned memory that acts as one run of bytes.
   using Bytes = absl::InlinedVector<KeyTable::Pin, 2>;
 
+  // Carries out the leading reads and writes that succeed at once, and returns how many. It shares
+  // the fabric's lock, so that several NICs copy at the same time. That is safe because it changes
+  // only our sends and the two PSNs of this direction, which no other queue pair's sends touch.
+  size_t CopyAtOnce(std::span<const SendRequest> requests) ABSL_NO_THREAD_SAFETY_ANALYSIS;
+  void CountTraffic(const SendRequest& request, uint64_t length, SoftQueuePair& peer) ON_FABRIC;
+
   void Advance() ON_FABRIC override;
   void AdvancePeer() ON_FABRIC;
   bool Retry(WorkStatus retry_cause) ON_FABRIC;
@@ -92,6 +98,7 @@ class SoftQueuePair final : public QueuePair, private Fabric::Node {
   SoftDevice& device_;
   const QueuePairOptions options_;
   uint32_t number_ = 0;
+  absl::Mutex copying_ ABSL_ACQUIRED_BEFORE(Fabric::mu);  // One thread at a time in CopyAtOnce.
 
   State state_ ABSL_GUARDED_BY(Fabric::mu) = State::kNew;
   Connection connection_ ABSL_GUARDED_BY(Fabric::mu);  // Its PSNs advance.

@@ -116,12 +116,26 @@ SoftDevice::SoftDevice(const std::string& name, const SoftOptions& options, Port
     : Device(name, CapsOf(name, options), {port}),
       port_(std::move(port)),
       event_(std::move(event)),
+      faults_directory_(options.faults),
       faults_(options.faults),
       keys_(options.max_regions) {}
 
 absl::StatusOr<std::shared_ptr<Domain>> SoftDevice::DoCreateDomain(bool exported) {
   RETURN_IF_ERROR(faults_.Enter(DriverCall::kCreate));
   return std::make_shared<SoftDomain>(*this);
+}
+
+PortCounters SoftDevice::ReadCounters(const Port& /*port*/) const {
+  // What cannot happen to a memcpy, such as congestion, can be put there as it would be in /sys.
+  PortCounters all;
+  if (!faults_directory_.empty()) all = ReadPortCounters(faults_directory_, faults_directory_);
+  all.sent_bytes += counters_.sent_bytes;
+  all.received_bytes += counters_.received_bytes;
+  all.sent_packets += counters_.sent_packets;
+  all.received_packets += counters_.received_packets;
+  all.retransmissions += counters_.retransmissions;
+  all.not_ready += counters_.not_ready;
+  return all;
 }
 
 void SoftDevice::SetLink(bool up) {

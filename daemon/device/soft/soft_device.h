@@ -32,6 +32,7 @@ class SoftDevice final : public Device {
 
   KeyTable& keys() { return keys_; }
 
+  PortCounters ReadCounters(const Port& port) const override;
   int event_fd() const override { return event_.fd(); }
   std::vector<DeviceEvent> TakeEvents() override;
 
@@ -41,6 +42,11 @@ class SoftDevice final : public Device {
   bool broken() const { return broken_; }
   bool Reaches(const SoftDevice& other, const Gid& address) const;
   void ReportRefusal(uint64_t tag, std::string what);
+  struct Counters {
+    std::atomic<uint64_t> sent_bytes, received_bytes, sent_packets, received_packets;
+    std::atomic<uint64_t> retransmissions, not_ready;
+  };
+  Counters& counters() { return counters_; }
 
  private:
   SoftDevice(const std::string& name, const SoftOptions& options, Port port, EventFd event);
@@ -51,7 +57,9 @@ class SoftDevice final : public Device {
   const Port port_;  // As it is while the link is up.
   const EventFd event_;
   const std::shared_ptr<Fabric> fabric_ = Fabric::Get();
+  const std::string faults_directory_;
   Faults faults_;
+  Counters counters_;
   DmaBufs dma_bufs_;
   KeyTable keys_;
   std::atomic<bool> up_ = true;

@@ -20,6 +20,8 @@ classes: {}
   #   limits:           # For each one requested. Any limit of the daemon's configuration.
   #     bytes: 160Gi
   #     hostBytes: 16Gi
+  #     bandwidth: 25Gbit/s
+  #   weight: 2         # Each tenant's share of a busy NIC. The default is 1.
   #   maxNameTtl: 30m
   #   keepGpuNames: true
 

@@ -4,12 +4,15 @@
 
 #include <algorithm>
 #include <atomic>
+#include <filesystem>
 #include <list>
 #include <thread>
 
 #include "absl/synchronization/notification.h"
+#include "base/spin.h"
 #include "daemon/device/soft/soft_device.h"
 #include "daemon/support/error.h"
+#include "daemon/transfer/affinity.h"
 #include "daemon/transfer/client_endpoints.h"
 
 namespace rdmareg {
@@ -146,13 +149,13 @@ TEST(Settings, ALimitedPKeyInThePolicyGivesNoFullMembership) {
 }
 
 // Always has work, or only when it is poked.
-class CountingTask final : public RingThread::Task {
+class CountingTask : public RingThread::Task {
  public:
   explicit CountingTask(bool busy) : busy_(busy) {}
 
-  uint32_t Poll() override {
+  Progress Poll(Grant) override {
     ++turns;
-    return busy_ ? 1 : 0;
+    return {.work = busy_ ? 1U : 0U};
   }
   std::array<int, 2> descriptors() const override { return {fds_[0].get(), fds_[1].get()}; }
   void Sleep() override { asleep = true; }
@@ -178,14 +181,100 @@ bool Eventually(Condition condition) {
   return condition();
 }
 
-TEST(RingThread, AClientWithManyBusyEndpointsGetsNoMoreTurnsAndKeepsNobodyAsleep) {
-  const std::shared_ptr<RingThread> thread = RingThread::Start().value();
+class RingThreadTest : public testing::Test {
+ protected:
+  void Add(CountingTask& task, Tenant& tenant) {
+    ASSERT_TRUE(thread->Add(task, nic, tenant, client).ok());
+  }
+
+  const FakeDevice nic{{}};
+  Tenant red{"red", {}, nullptr};
+  Tenant blue{"blue", {}, nullptr};
+  TrafficStats client;
+  const std::shared_ptr<RingThread> thread = RingThread::Start(-1).value();
+};
+
+TEST_F(RingThreadTest, ManyIdleEndpointsArePolledNoLongerThanOne) {
+  CountingTask busy(/*busy=*/true);
+  Add(busy, red);
+  std::list<CountingTask> idle;
+  for (int i = 0; i < 100; ++i) Add(idle.emplace_back(false), red);
+  const auto all_woke = [&](uint64_t times) {
+    return std::ranges::all_of(idle,
+                               [&](auto& task) { return task.wakes == times && task.asleep; });
+  };
+  EXPECT_TRUE(Eventually([&] { return all_woke(1); }));
+  for (CountingTask& task : idle) thread->Pause(task);
+  thread->Pause(busy);
+
+  // The thread is held up until all have been signalled, so that they wake together.
+  struct Gate final : CountingTask {
+    Gate() : CountingTask(false) {}
+    void Wake() override {
+      if (wakes++ == 0) return;
+      entered.Notify();
+      open.WaitForNotification();
+    }
+    absl::Notification entered, open;
+  } gate;
+  for (CountingTask& task : idle) thread->Resume(task);
+  Add(gate, blue);
+  EXPECT_TRUE(Eventually([&] { return all_woke(2) && gate.asleep; }));
+  thread->Resume(busy);
+  gate.Poke();
+  gate.entered.WaitForNotification();
+  for (CountingTask& task : idle) {
+    task.turns = 0;
+    task.Poke();
+  }
+  gate.open.Notify();
+  EXPECT_TRUE(Eventually([&] { return all_woke(3); }));
+
+  uint64_t polls = 0;
+  for (CountingTask& task : idle) {
+    thread->Remove(task);
+    polls += task.turns;
+  }
+  thread->Remove(busy);
+  thread->Remove(gate);
+  EXPECT_LT(polls, 4 * Spinner::kSteps);
+}
+
+TEST(RingThreads, EachNicHasItsOwnUpToTheLimit) {
+  for (const uint32_t limit : {0, 3}) {
+    RingThreads threads;
+    threads.set_limit(limit);
+    std::map<std::shared_ptr<RingThread>, int> nics;
+    for (int i = 0; i < 9; ++i) {
+      const auto nic = SoftDevice::Create("soft" + std::to_string(i)).value();
+      const std::shared_ptr<RingThread> thread = threads.Acquire(*nic).value();
+      EXPECT_EQ(threads.Acquire(*nic).value(), thread);
+      ++nics[thread];
+    }
+    for (const auto& [thread, count] : nics) EXPECT_EQ(count, limit == 0 ? 1 : 3);
+  }
+}
+
+TEST(Affinity, AThreadKeepsOnlyItsNodesCoresAndNeverLosesAll) {
+  const std::string nodes = testing::TempDir() + "/nodes";
+  const int core = sched_getcpu();
+  std::filesystem::create_directories(nodes + "/node1/cpu" + std::to_string(core));
+  std::thread([&] {
+    EXPECT_TRUE(MoveToNumaNode(1, nodes).ok());
+    EXPECT_FALSE(MoveToNumaNode(2, nodes).ok());
+    cpu_set_t cores;
+    ASSERT_EQ(sched_getaffinity(0, sizeof cores, &cores), 0);
+    EXPECT_TRUE(CPU_COUNT(&cores) == 1 && CPU_ISSET(core, &cores));
+  }).join();
+}
+
+TEST_F(RingThreadTest, ATenantWithManyBusyEndpointsIsPolledNoMoreAndKeepsNobodyAsleep) {
   CountingTask modest(/*busy=*/true);
   CountingTask sleeper(/*busy=*/false);
   std::list<CountingTask> greedy;
-  ASSERT_TRUE(thread->Add(modest, 1).ok());
-  ASSERT_TRUE(thread->Add(sleeper, 2).ok());
-  for (int i = 0; i < 20; ++i) ASSERT_TRUE(thread->Add(greedy.emplace_back(true), 3).ok());
+  Add(modest, red);
+  Add(sleeper, blue);
+  for (int i = 0; i < 20; ++i) Add(greedy.emplace_back(true), blue);
 
   EXPECT_TRUE(Eventually([&] { return sleeper.asleep.load(); }));
   sleeper.Poke();
