@@ -10,6 +10,7 @@
 #include "client/gpu/sharing.h"
 #include "client/gpu/topology.h"
 #include "client/memory/device_buffer.h"
+#include "client/names/room.h"
 
 namespace rdmareg::client::names {
 namespace {
@@ -69,6 +70,7 @@ Result<gpu::Context> ContextOn(const char* uuid) {
 }
 
 Result<NewPart> AllocateOnHost(uint64_t length) {
+  RDMAREG_TRY(CheckHostRoom(length));
   RDMAREG_ASSIGN(SharedMemory memory, SharedMemory::Allocate(length));
   // Opening a memfd again through /proc goes by this mode. It lets a daemon of any uid make
   // read-only descriptors, and keeps their holders from making writable ones.
@@ -82,7 +84,9 @@ Result<NewPart> AllocateOnHost(uint64_t length) {
 Result<NewPart> AllocateOnGpu(uint64_t length, const char* uuid) {
   RDMAREG_ASSIGN(const gpu::Context context, ContextOn(uuid));
   RDMAREG_TRY(context.runtime().CanExport(context.gpu.ordinal));
-  RDMAREG_ASSIGN(auto mapping, gpu::VmmMapping::Create(context, length));
+  auto created = gpu::VmmMapping::Create(context, length);
+  if (!created.ok()) return ExplainGpuShortage(context, length, created.status());
+  std::unique_ptr<gpu::VmmMapping> mapping = std::move(*created);
   RDMAREG_ASSIGN(PrivateFd shareable, mapping->Share());
   Result<gpu::Dmabuf> dmabuf = mapping->Export();
   if (!dmabuf.ok()) return BlameBar1(context.gpu, dmabuf.status());

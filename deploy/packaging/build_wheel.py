@@ -65,6 +65,7 @@ def write_wheel(binaries: list[Path], machine: str, folder: Path) -> Path:
         if (terms := Path("/usr/share/doc", name, "copyright")).exists():
             files[f"{info}/LICENSE.{name}"] = terms.read_bytes()
     files[f"{info}/METADATA"] = metadata()
+    files[f"{info}/entry_points.txt"] = b"[console_scripts]\nrdmareg = rdmareg._command:main\n"
     files[f"{info}/WHEEL"] = (
         f"Wheel-Version: 1.0\nGenerator: rdmareg\nRoot-Is-Purelib: false\nTag: {tag}\n".encode())
     record = ""

@@ -2,8 +2,8 @@
 
     python3 examples/names/worker.py /tmp/model.safetensors
 
-The first run loads the file, which it makes with random weights if need be, and publishes them.
-Later runs attach. `rdmaregctl names` shows them in between. Needs PyTorch and safetensors.
+The first run loads the file, which it makes with random weights if need be. Later runs attach.
+`rdmareg list` shows the weights in between. Needs PyTorch and safetensors.
 """
 
 import argparse
@@ -13,7 +13,7 @@ import time
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import nn
 from torch.nn import functional
 
@@ -60,32 +60,18 @@ def fingerprint(model: Any) -> str:
     return hashlib.sha256(logits.numpy().tobytes()).hexdigest()[:16]
 
 
-def weights(client: rdmareg.Client, path: str) -> rdmareg.Model:
-    try:
-        return client.attach(NAME)
-    except rdmareg.Error as error:
-        if error.reason not in ("not_found", "expired"):
-            raise
-    if not os.path.exists(path):
-        save_file(decoder(DEVICE).state_dict(), path)
-    try:
-        return client.publish(NAME, load_file(path, device=DEVICE), ttl=600)
-    except rdmareg.Error as error:
-        if error.reason != "exists":
-            raise
-    return client.attach(NAME, wait=600)  # Another worker was first.
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file")
     arguments = parser.parse_args()
 
+    if not os.path.exists(arguments.file):
+        save_file(decoder(DEVICE).state_dict(), arguments.file)
     model = decoder()
     torch.zeros(1, device=DEVICE)  # Starts CUDA, which a restart costs either way.
     start = time.perf_counter()
     with rdmareg.connect() as client:
-        state = weights(client, arguments.file)
+        state = client.load(NAME, arguments.file, to=DEVICE, ttl=600)
         model.load_state_dict(state, assign=True)
         seconds = time.perf_counter() - start
         print(f"{state.info.length / 2**30:.2f} GiB ready in {seconds:.3f} s")

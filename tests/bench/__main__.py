@@ -11,6 +11,7 @@ from tests.support import MACHINE, OUT, Daemon
 
 sys.path.insert(0, str(OUT / "python"))
 from tests.bench import plot, scale, shares  # noqa: E402
+from tests.names import loading_bench  # noqa: E402
 from tests.nccl import bench as nccl  # noqa: E402
 
 # The most that ours / peer may be, or with a sign, the least.
@@ -20,12 +21,14 @@ GUEST = {"model": 0.2, "write_bw": -0.9, "write_lat": 1.5, "paged": 1.2}
 GPU = {"gpu_hit": 1.5, "gpu_staged": -0.9}
 # Below 16 MiB there is no target, since the ranks' turns on the one GPU decide the time.
 NCCL = {name: 1.0 if size >= 16 else None for name, size in nccl.MEBIBYTES.items()}
+MODELS = {"load_file": 0.2, "load_pinned": 1.1, "attach_ipc": 1.0, "restart_warm": None,
+          "restart_cold": None}
 SCALE = {scale.idle: {"idle_memory": 1, "idle_cpu": 1},
          scale.regions: {"region_memory": 1, "region_scale": 1.2},
          scale.clients: {"client_memory": 1, "client_scale": 1.2},
          scale.killed: {"killed": 1}}
 SHARES = {name: target for name, (_, target) in shares.ROWS.items()}
-TARGETS = {name: target for group in (HOST, GUEST, GPU, NCCL, SHARES, *SCALE.values())
+TARGETS = {name: target for group in (HOST, GUEST, GPU, NCCL, MODELS, SHARES, *SCALE.values())
            for name, target in group.items()}
 
 
@@ -50,6 +53,7 @@ def measure(wanted):
     if wanted & GPU.keys():
         yield from native(OUT / "test/gpu_bench")
     yield from nccl.rows([name for name in NCCL if name in wanted])
+    yield from loading_bench.rows([name for name in MODELS if name in wanted])
     for function, names in SCALE.items():
         if wanted & names.keys():
             yield from function()

@@ -74,6 +74,7 @@ def test_pkg_config(daemon, prefix, project):
 def test_the_wheel_in_a_clean_environment(daemon, project):
     python = python_with(package("wheel"), project / "venv")
     assert main_job(daemon, python, project / "main.py") == MAIN_JOB_DONE
+    assert run(project / "venv/bin/rdmareg", "--version").split() == ["rdmareg", VERSION]
 
 
 @pytest.mark.skipif(not shutil.which("micromamba"), reason="needs micromamba to fetch a Python")

@@ -22,6 +22,7 @@ TARGET_BYTES = 8 * GIB
 START = """
     import sys, time
     sys.path.insert(0, folder)
+    from safetensors.torch import load_file
     from worker import *
 
     def timed(obtain):

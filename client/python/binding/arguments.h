@@ -232,6 +232,7 @@ bool AddGpus(PyObject* module);
 bool AddLeases(PyObject* module);
 bool AddNames(PyObject* module);
 bool AddPeers(PyObject* module);
+bool AddPool(PyObject* module);
 bool AddQueues(PyObject* module);
 bool AddRegistration(PyObject* module);
 

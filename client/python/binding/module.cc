@@ -11,7 +11,7 @@ PyMODINIT_FUNC PyInit__native() {
   Ref module = Ref::Steal(PyModule_Create(&definition));
   if (!module || !Birth::Watch()) return nullptr;
   for (const auto add : {AddArguments, AddBuffers, AddClients, AddDlpack, AddEndpoints, AddGpus,
-                         AddLeases, AddNames, AddPeers, AddQueues, AddRegistration}) {
+                         AddLeases, AddNames, AddPeers, AddPool, AddQueues, AddRegistration}) {
     if (!add(module.get())) return nullptr;
   }
   return module.release();

@@ -5,7 +5,9 @@
         print(lease.address, lease.rkey)
 """
 
+import importlib as _importlib
 import sys as _sys
+from typing import Any as _Any
 
 from . import gpu
 from ._client import Client, Event, Statistics, Verbs, connect
@@ -14,6 +16,7 @@ from ._errors import Error
 from ._memory.lease import Lease, Segment, release
 from ._memory.register import FdRange
 from ._names.buffers import NamedLease, NameInfo, NamePart
+from ._names.draft import Draft
 from ._names.manifest import Manifest, ManifestPart
 from ._names.model import Model
 from ._native import version as _version
@@ -32,6 +35,7 @@ __all__ = [
     "Completion",
     "Description",
     "Device",
+    "Draft",
     "Endpoint",
     "EndpointInfo",
     "Error",
@@ -61,6 +65,14 @@ __all__ = [
     "probe",
     "release",
 ]
+
+
+def __getattr__(name: str) -> _Any:
+    """The adapters are imported on first use, since most programs need none of them."""
+    if name in ("pytorch", "transformers"):
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 # A pickle names the module of each class. Ours name the public one, wherever the class is defined.
 for _module in (_sys.modules[__name__], gpu):

@@ -7,12 +7,11 @@ import contextlib
 import json
 import re
 import struct
-import sys
 import time
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Union
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import _native
 from .._errors import Error
@@ -21,15 +20,12 @@ from .._native import as_bytes, unsigned
 from .._transfer.peers import Remote
 from . import model as _model
 from .buffers import Gpu, NamedLease
+from .progress import Progress, meter
 
 if TYPE_CHECKING:
     from .._client import Client
     from .._transfer.endpoint import Endpoint
     from .._transfer.operations import Operation
-
-# Called with the bytes that have arrived and their total. True prints them; None does if standard
-# error is a terminal.
-Progress = Union[Callable[[int, int], object], bool, None]
 
 _FORMAT = 1
 _HEADER = re.compile(rb"rdmareg-manifest (\d{1,9}) (.*)", re.DOTALL)
@@ -124,22 +120,6 @@ def export(client: Client, name: str, device: str | None) -> Manifest:
     )
 
 
-def _meter(name: str) -> Callable[[int, int], None]:
-    start = time.monotonic()
-    shown = -1
-
-    def show(done: int, total: int) -> None:
-        nonlocal shown
-        if (percent := 100 * done // total) == shown:
-            return
-        shown = percent
-        rate = done / max(time.monotonic() - start, 1e-9) / 2**20
-        line = f"pulling {name}: {percent:3}% of {total / 2**20:,.1f} MiB, {rate:,.0f} MiB/s"
-        print(f"\r{line}  ", end="\n" if done == total else "", file=sys.stderr, flush=True)
-
-    return show
-
-
 def _released(leases: Sequence[Lease]) -> bool:
     try:
         release(leases)
@@ -168,8 +148,7 @@ class Pull:
     ) -> NamedLease:
         if chunk < 1:
             raise Error("invalid", f"chunk_bytes is {chunk}; it must be at least 1")
-        if progress is True or (progress is None and sys.stderr and sys.stderr.isatty()):
-            progress = _meter(name)
+        report = meter(progress, f"pulling {name}")
         manifest = self._manifest
         options = {"devices": self._endpoint.device, "metadata": manifest.metadata, **options}
         leases: list[NamedLease] = []
@@ -185,8 +164,7 @@ class Pull:
                     length = min(chunk, lease.length - offset)
                     self._read((lease, offset, length), part.remote, offset)
                     done += length
-                    if callable(progress):
-                        progress(done, manifest.length)
+                    report(done, manifest.length)
             self._check_stamp()
             leases[0].commit()
             release([*leases[1:], self._scratch])

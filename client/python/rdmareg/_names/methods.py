@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, cast
 
@@ -12,8 +13,10 @@ from . import buffers as _named
 from . import manifest as _manifest
 from . import model as _model
 from .buffers import Gpu, NamedLease, NameInfo
-from .manifest import Manifest, Progress
+from .draft import Draft
+from .manifest import Manifest
 from .model import Model
+from .progress import Progress
 
 if TYPE_CHECKING:
     from .._client import Client
@@ -90,9 +93,45 @@ class NameMethods:
     ) -> Model:
         """A published state dict, with no copy: for `load_state_dict(..., assign=True)`.
 
-        framework: "torch" or "numpy". By default, the one that each tensor came from.
+        framework: "torch", "numpy" or "bytes". By default, the one that each tensor came from.
         """
         return _model.attach(self._self, name, wait, writable, framework)
+
+    def load(
+        self,
+        name: str,
+        path: str | os.PathLike[str],
+        access: str = "r",
+        *,
+        to: Any = "host",
+        framework: str | None = None,
+        progress: Progress = None,
+        wait: float = 3600,
+        replace: bool = False,
+        **options: Any,
+    ) -> Model:
+        """Attaches to a safetensors checkpoint, having read it into the name if it is not there.
+
+        path: a file, an index of shards, or a folder with either.
+        to: a GPU or "host".
+        framework: as for `attach`. By default PyTorch if it has been imported, else NumPy.
+        progress: as for `pull`.
+        wait: the seconds to wait for another process that is loading the name.
+        replace: take the name even if it was not made by `load`, or has been updated since.
+        The other options are those of `create`, and count only if this call reads the files.
+        """
+        from .load import load  # Its imports would slow the start of every program.
+
+        return load(
+            self._self, name, path, access, to, framework, progress, wait, replace, **options
+        )
+
+    def draft(self, name: str, size: int, access: str = "r", **options: Any) -> Draft:
+        """Allocates room to make weights in, so that publishing them copies nothing.
+
+        The options are those of `create`.
+        """
+        return Draft(self._self, name, size, access, **options)
 
     def manifest(self, name: str, device: str | None = None) -> Manifest:
         """Describes the name's present version for another host's `pull`."""

@@ -125,39 +125,71 @@ def _await_writers(sources: dict[str, _tensors.Source]) -> None:
         _order.wait_for(span, stream)
 
 
+def block_size(length: int) -> int:
+    return -(-max(length, 1) // _ALIGNMENT) * _ALIGNMENT
+
+
+def index_text(
+    blocks: list[dict[str, int]],
+    tensors: dict[str, Any],
+    modules: Any,
+    source: str | None,
+    draft: list[NamedLease],
+    byte_order: str = sys.byteorder,
+) -> bytes:
+    index = {"byte_order": byte_order, "blocks": blocks, "tensors": tensors, "modules": modules}
+    if source is not None:
+        index["source"] = {"digest": source, "version": draft[0].version}
+    return INDEX_MAGIC + json.dumps(index, separators=(",", ":"), default=lambda _: None).encode()
+
+
+def _offset_in(draft: NamedLease | None, run: _Run) -> int | None:
+    offset = run.start - (draft.pointer or 0) if draft else -1
+    return offset if draft and 0 <= offset < offset + run.end - run.start <= draft.length else None
+
+
 def publish(
-    client: Client, name: str, state_dict: Mapping[str, Any], access: str, to: Gpu, **options: Any
+    client: Client,
+    name: str,
+    state_dict: Mapping[str, Any],
+    access: str,
+    to: Gpu,
+    draft: NamedLease | None = None,
+    source: str | None = None,
+    /,
+    **options: Any,
 ) -> Model:
+    """With a `draft`, that is the first part, and the tensors that lie in it stay there."""
     sources = _sources(state_dict)
+    leases = [draft] if draft else []
     sizes: dict[Gpu, int] = {}
     blocks: list[dict[str, int]] = []
     copies, tensors = [], {}
     for run in _runs(sources):
-        place = place_of(to, run.gpu)
-        at = sizes.setdefault(place, 0)
-        part = list(sizes).index(place)
-        # Where tensors of different types overlap, each must stay aligned to its own.
-        widest = max((source.span for source in run.sources.values()), key=_alignment)
-        skew = (run.start - widest.pointer) % _alignment(widest)
-        size = -(-max(skew + run.end - run.start, 1) // _ALIGNMENT) * _ALIGNMENT
+        if (inside := _offset_in(draft, run)) is not None:
+            part, skew = 0, inside % _ALIGNMENT
+            at, size = inside - skew, block_size(skew + run.end - run.start)
+        else:
+            place = place_of(to, run.gpu)
+            at = sizes.setdefault(place, 0)
+            part = len(leases) + list(sizes).index(place)
+            # Where tensors of different types overlap, each must stay aligned to its own.
+            widest = max((each.span for each in run.sources.values()), key=_alignment)
+            skew = (run.start - widest.pointer) % _alignment(widest)
+            size = block_size(skew + run.end - run.start)
+            copies.append((run, part, at + skew))
+            sizes[place] += size
         for key, (span, framework, dtype, _) in run.sources.items():
             first = skew + span.pointer - run.start + span.layout.offset if span.length else 0
             tensors[key] = {"block": len(blocks), "offset": first, "framework": framework}
             tensors[key].update(dtype=dtype, **span.layout._asdict())
         blocks.append({"part": part, "offset": at, "length": size})
-        copies.append((run, part, at + skew))
-        sizes[place] += size
 
-    index = {
-        "byte_order": sys.byteorder,
-        "blocks": blocks,
-        "tensors": {key: tensors[key] for key in sources},
-        "modules": getattr(state_dict, "_metadata", None),
-    }
-    text = INDEX_MAGIC + json.dumps(index, separators=(",", ":"), default=lambda _: None).encode()
-    leases: list[NamedLease] = []
+    modules = getattr(state_dict, "_metadata", None)
     try:
-        allocate(leases, client, name, [*sizes.items(), (None, len(text))], access, **options)
+        allocate(leases, client, name, list(sizes.items()), access, **options)
+        text = index_text(blocks, {key: tensors[key] for key in sources}, modules, source, leases)
+        allocate(leases, client, name, [(None, len(text))], access, **options)
         leases[-1].memory[:] = text
         _await_writers(sources)
         for run, part, offset in copies:
@@ -169,6 +201,9 @@ def publish(
         return _commit(_assemble(leases, None))
     except BaseException as error:
         abandon(leases, error)
+        if isinstance(error, Error) and error.reason == "exhausted" and not (draft or source):
+            raise Error(error.reason, f"{error.message}. `publish` makes a second copy of the "
+                        "weights, which `load` and `draft` do not") from None
         raise
 
 
@@ -185,12 +220,13 @@ def allocate(
     access: str,
     **options: Any,
 ) -> None:
-    """Makes a draft. Each part goes into the caller's list at once, so that Ctrl-C loses none."""
-    place, size = parts[0]
-    settings = _named.name_options(access, gpu=place, **options)
-    leases.append(_named.create(client, name, size, settings))
-    for place, size in parts[1:]:
-        leases.append(leases[0].add_part(size, place))
+    """Makes or extends a draft. Each part goes into `leases` at once, so Ctrl-C loses none."""
+    for place, size in parts:
+        if leases:
+            leases.append(leases[0].add_part(size, place))
+        else:
+            settings = _named.name_options(access, gpu=place, **options)
+            leases.append(_named.create(client, name, size, settings))
 
 
 def abandon(leases: list[NamedLease], cause: BaseException) -> None:
@@ -203,9 +239,13 @@ def abandon(leases: list[NamedLease], cause: BaseException) -> None:
     leases.clear()
 
 
-def attach(client: Client, name: str, wait: float, writable: bool, framework: str | None) -> Model:
+def check_framework(framework: str | None) -> None:
     if framework not in (None, *_tensors.FRAMEWORKS):
-        raise Error("invalid", f"the framework is {framework!r}; use 'torch' or 'numpy'")
+        raise Error("invalid", f"the framework is {framework!r}; use 'torch', 'numpy' or 'bytes'")
+
+
+def attach(client: Client, name: str, wait: float, writable: bool, framework: str | None) -> Model:
+    check_framework(framework)
     leases: list[NamedLease] = []
     try:
         leases.append(_named.open_part(client, name, wait=wait, writable=writable))
@@ -228,17 +268,28 @@ def _part(lease: NamedLease, leases: list[NamedLease]) -> _tensors.Part:
     return _gpu_memory.Memory(memory.pointer, memory.length, (memory, leases))
 
 
-def _assemble(leases: list[NamedLease], framework: str | None) -> Model:
-    name = leases[0].name
-    text = leases[-1].memory if leases[-1].gpu is None else b""
+def _damaged(name: str, cause: Exception) -> Error:
+    return Error("invalid", f"the index of {name} is damaged ({cause}); publish it again")
+
+
+def read_index(last: NamedLease) -> dict[str, Any]:
+    name = last.name
+    text = last.memory if last.gpu is None else b""
     if text[: len(INDEX_FAMILY)] != INDEX_FAMILY:
         raise Error("mismatch", f"{name} is a plain buffer, not a published state dict; open it")
     if text[: len(INDEX_MAGIC)] != INDEX_MAGIC:
         raise Error("version", f"{name} was published by a newer rdmareg; upgrade this one")
+    try:
+        return dict(json.loads(bytes(text[len(INDEX_MAGIC):])))
+    except (RecursionError, TypeError, ValueError) as error:
+        raise _damaged(name, error) from None
+
+
+def _assemble(leases: list[NamedLease], framework: str | None) -> Model:
+    name, index = leases[0].name, read_index(leases[-1])
     model = Model()
     model.leases = leases
     try:
-        index = json.loads(bytes(text[len(INDEX_MAGIC):]))
         if index["byte_order"] != sys.byteorder:
             raise Error("unsupported", f"{name} is from a host of the other byte order")
         parts = [_part(lease, leases) for lease in leases]
@@ -257,5 +308,5 @@ def _assemble(leases: list[NamedLease], framework: str | None) -> Model:
             model._metadata = index["modules"]  # load_state_dict reads the modules' versions here.
     except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError,
             ValueError) as error:
-        raise Error("invalid", f"the index of {name} is damaged ({error}); publish it again")
+        raise _damaged(name, error)
     return model

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
+import importlib.util
 import re
 import sys
 from collections.abc import Mapping
@@ -18,7 +20,8 @@ from .host_part import HostPart
 from .layout import Layout
 from .span import Span, is_instance, span_of
 
-FRAMEWORKS = ("torch", "numpy")
+FRAMEWORKS = ("torch", "numpy", "bytes")
+ANY_FRAMEWORK = "any"  # Of a tensor that was read from a file.
 
 Part = Union[HostPart, Memory]
 
@@ -56,9 +59,15 @@ def _numpy_name(dtype: Any) -> str:
     return str(dtype.name if named else dtype.str)
 
 
+def _needs_ml_dtypes(name: str) -> bool:
+    return name.startswith(("bfloat", "float8_")) or bool(_SUB_BYTE_TYPES.match(name))
+
+
 def _numpy_type(name: str) -> Any:
     numpy = _module("numpy", "an array")
-    if name.startswith(("bfloat", "float8_")) or _SUB_BYTE_TYPES.match(name):
+    if name == "float4_e2m1fn_x2":  # Only PyTorch has a type for a packed pair.
+        name = "uint8"
+    if _needs_ml_dtypes(name):
         _module("ml_dtypes", f"a NumPy array of {name}")
     dtype = numpy.dtype(name)
     _numpy_name(dtype)
@@ -108,6 +117,19 @@ def without_gaps(value: Any, source: Source) -> Source:
     return take_apart(value.copy())
 
 
+@functools.cache
+def _installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+def _framework_for(dtype: str) -> str:
+    """PyTorch if the program uses it, and otherwise the lightest thing that can hold the type."""
+    if sys.modules.get("torch"):
+        return "torch"
+    usable = _installed("numpy") and (not _needs_ml_dtypes(dtype) or _installed("ml_dtypes"))
+    return "numpy" if usable else "bytes"
+
+
 def put_together(
     part: Part, offset: int, length: int, tensors: Mapping[str, Stored]
 ) -> dict[str, Any]:
@@ -120,11 +142,22 @@ def put_together(
         if not 0 <= stored.first - layout.offset <= length - layout.length:
             raise ValueError("a tensor leaves its block")
         stored = stored._replace(first=offset + stored.first)
+        if stored.framework == ANY_FRAMEWORK:
+            stored = stored._replace(framework=_framework_for(stored.dtype))
         if stored.framework == "torch":
             for_torch[key] = stored
+        elif stored.framework == "bytes":
+            made[key] = _bytes(part, stored.first - layout.offset, layout.length)
         else:
             made[key] = _array(part, stored)
     return {**made, **_torch_tensors(part, for_torch)} if for_torch else made
+
+
+def _bytes(part: Part, offset: int, length: int) -> Any:
+    if isinstance(part, Memory):
+        return part[offset:offset + length]
+    view = part.view(offset, length)
+    return view.toreadonly() if part.read_only else view
 
 
 def _array(part: Part, stored: Stored) -> Any:

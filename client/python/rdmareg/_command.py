@@ -1,0 +1,183 @@
+"""The `rdmareg` command, which acts on the caller's own tenant and so needs no root."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import os
+import re
+import shlex
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Callable
+
+from . import __version__
+from ._client import connect
+from ._errors import Error
+from ._names.buffers import NameInfo
+from ._names.progress import size_text
+
+_NCCL_FOLDER = Path(__file__).absolute().with_name("_nccl")
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def _duration(text: str) -> float:
+    if not (found := re.fullmatch(r"\s*(\d+(?:\.\d*)?)\s*([smhd]?)\s*", text.lower())):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 90s, 10m, 2h or 1d")
+    return float(found[1]) * _SECONDS[found[2]]
+
+
+def _duration_text(seconds: float | None) -> str:
+    if seconds is None or math.isinf(seconds):
+        return "-"
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s"
+
+
+def _finite(seconds: float | None) -> float | None:
+    return None if seconds is None or math.isinf(seconds) else seconds
+
+
+def _record(info: NameInfo) -> dict[str, Any]:
+    return {
+        "name": info.name,
+        "version": info.version,
+        "bytes": info.length,
+        "parts": [{"kind": p.kind, "gpu": p.gpu, "bytes": p.length} for p in info.parts],
+        "access": info.access,
+        "leases": info.leases,
+        "ttl_seconds": _finite(info.ttl),
+        "age_seconds": info.age,
+        "expires_in_seconds": _finite(info.expires_in),
+        "stored": info.stored,
+    }
+
+
+def _places(info: NameInfo) -> str:
+    return ",".join(dict.fromkeys(part.gpu or "host" for part in info.parts))
+
+
+def _report(options: argparse.Namespace, record: dict[str, Any], text: str) -> None:
+    print(json.dumps(record) if options.json else text, flush=True)
+
+
+def _report_kept(options: argparse.Namespace, info: NameInfo) -> None:
+    kept = "until it is removed" if math.isinf(info.ttl) else (
+        f"for {_duration_text(info.ttl)} after its last use")
+    _report(options, _record(info), f"{info.name} has {size_text(info.length)} in "
+            f"{info.parts[0].gpu or 'host memory'}, and is kept {kept}")
+
+
+def _load(options: argparse.Namespace) -> None:
+    with connect() as client, client.load(
+        options.name, options.path, to=options.to, framework="bytes", ttl=options.ttl,
+        replace=options.replace, wait=options.wait,
+    ) as model:
+        _report_kept(options, model.info)
+
+
+def _list(options: argparse.Namespace) -> None:
+    with connect() as client:
+        names = client.names(options.prefix)
+    rows = [("NAME", "SIZE", "LEASES", "AGE", "EXPIRES", "MEMORY")]
+    rows += [(info.name, size_text(info.length), str(info.leases), _duration_text(info.age),
+              _duration_text(info.expires_in), _places(info)) for info in names]
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    table = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    _report(options, {"names": list(map(_record, names))}, "\n".join(table))
+
+
+def _remove(options: argparse.Namespace) -> None:
+    failures = []
+    with connect() as client:
+        for name in options.names:
+            try:
+                client.remove(name)
+                _report(options, {"removed": name}, f"removed {name}")
+            except Error as error:
+                failures.append(error)
+    if failures:
+        raise Error(failures[0].reason, "\n".join(error.message for error in failures))
+
+
+def _nccl_env(options: argparse.Namespace) -> None:
+    # NCCL takes a path in NCCL_NET_PLUGIN only from 2.21 on, so the loader has to find the file.
+    # An empty entry would make it search the working directory too.
+    others = [each for each in os.environ.get("LD_LIBRARY_PATH", "").split(":")
+              if each not in ("", str(_NCCL_FOLDER))]
+    variables = {"NCCL_NET_PLUGIN": "rdmareg", "NCCL_NET": "rdmareg",
+                 "LD_LIBRARY_PATH": ":".join([str(_NCCL_FOLDER), *others])}
+    for name, value in variables.items():
+        print(f"{name}={shlex.quote(value)}")
+
+
+def _add_placement(command: argparse.ArgumentParser, default: str) -> None:
+    command.add_argument("--to", metavar="PLACE",
+                         help=f"'host', or a GPU's number or UUID (default: {default})")
+    command.add_argument("--ttl", type=_duration, metavar="TIME",
+                         help="how long the name outlives its last use (default: 1h)")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="rdmareg", description="Keeps model weights in memory, under names that outlive you.",
+        epilog="RDMAREG_DIR is the folder of the daemon's sockets (default: /run/rdmareg/client).")
+    parser.add_argument("--version", action="version", version=f"rdmareg {__version__}")
+    parser.add_argument("--json", action="store_true", help="print a line of JSON for each result")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    def add(
+        name: str, run: Callable[[argparse.Namespace], None], purpose: str, example: str
+    ) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=purpose, description=purpose,
+                                      epilog=f"For example: {example}")
+        command.set_defaults(run=run)
+        if run is not _nccl_env:
+            command.add_argument("--json", action="store_true", default=argparse.SUPPRESS,
+                                 help="print a line of JSON for each result")
+        return command
+
+    command = add("load", _load, "read a safetensors checkpoint into a name, unless it is there",
+                  "rdmareg load llama/8b /models/llama-8b --to 0")
+    command.add_argument("name")
+    command.add_argument("path", help="a file, an index of shards, or a folder with either")
+    _add_placement(command, "host")
+    command.add_argument("--replace", action="store_true",
+                         help="take the name even if it was not made by load, or has been updated")
+    command.add_argument("--wait", type=_duration, default="1h", metavar="TIME",
+                         help="how long to wait for another loader of the name (default: 1h)")
+
+    command = add("list", _list, "show your tenant's names", "rdmareg list llama/")
+    command.add_argument("prefix", nargs="?", default="")
+
+    command = add("remove", _remove, "end names; a process that has one attached keeps the memory",
+                  "rdmareg remove llama/8b")
+    command.add_argument("names", nargs="+", metavar="name")
+
+    add("nccl-env", _nccl_env,
+        "print the variables that make NCCL or RCCL use this package's network plugin",
+        "env $(python -m rdmareg nccl-env) torchrun ...")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    # As a container's first process we would otherwise ignore it.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        options.run(options)
+    except Error as error:
+        if options.json:
+            print(json.dumps({"error": {"reason": error.reason, "message": error.message}}))
+        print(f"rdmareg: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit.
+        return 128 + signal.SIGPIPE
+    return 0
