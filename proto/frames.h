@@ -26,6 +26,8 @@ inline constexpr size_t kMaxConcurrentCalls = 32;  // On one connection to rpc.s
 // HELLO asks for features, and WELCOME lists those granted.
 inline constexpr uint64_t kFeatureDirect = 1 << 0;
 inline constexpr uint64_t kFeatureReleaseFrames = 1 << 1;
+// A lease that loses one of several NICs goes on without it, and is not revoked.
+inline constexpr uint64_t kFeaturePlacementLoss = 1 << 2;
 
 enum class FrameType : uint32_t {
   kHello = 1,

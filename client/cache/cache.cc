@@ -110,22 +110,41 @@ Registrations Cache::Forget(const Buffer& buffer) {
   return ended;
 }
 
-Registrations Cache::Revoke(const Connection& connection, std::span<const uint64_t> ids) {
+Registrations Cache::Revoke(const Connection& connection, std::span<const Event> events) {
   Registrations ended;
   const Shards::Writer lock(shards_);
   if (&connection != connection_.get()) return ended;
-  for (const uint64_t id : ids) {
-    const auto entry = by_id_.extract(id);
-    if (!entry) {
-      revoked_early_.insert(id);
+  for (const Event& event : events) {
+    if (!event.ends_keys()) continue;
+    const auto entry = by_id_.find(event.id);
+    if (entry == by_id_.end()) {
+      revoked_early_.emplace(event.id, event);
       continue;
     }
-    Registration& registration = *entry.mapped();
-    registration.revoked = true;
+    Registration& registration = *entry->second;
+    Apply(event, registration);
     Reindex(registration);
-    Unkeep(registration, ended);
+    if (registration.revoked) Unkeep(registration, ended);
   }
   return ended;
+}
+
+void Cache::Apply(const Event& event, Registration& registration) {
+  const char* const device = event.device.empty() ? nullptr : InternDevice(event.device);
+  if (event.kind == RDMAREG_EVENT_PLACEMENT_LOST) {
+    auto rest = std::make_shared<Keys>(*registration.keys);
+    if (std::erase_if(rest->placements, [&](const Placement& at) { return at.device == device; }) >
+        0) {
+      rest->lost.push_back(device);
+    }
+    if (!rest->placements.empty()) {
+      registration.keys = std::move(rest);
+      return;
+    }
+  }
+  by_id_.erase(event.id);
+  registration.revoked = true;
+  registration.lost_device = device;
 }
 
 Registrations Cache::Attach(std::shared_ptr<Connection> next) {
@@ -202,6 +221,11 @@ Cache::Validity Cache::Inspect(const Lease& lease, Lease::Reference* reference,
   return connection_->generation() == generation_ ? Validity::kLive : Validity::kUnknown;
 }
 
+const char* Cache::LostDevice(const Lease& lease) {
+  const Shards::Reader lock(shards_, shards_.Mine());
+  return lease.registration_->lost_device;
+}
+
 std::shared_ptr<Connection> Cache::connection() {
   const Shards::Reader lock(shards_, shards_.Mine());
   return connection_;
@@ -225,8 +249,9 @@ bool Cache::Attached(const Keys& keys) const {
 void Cache::Install(Registration& registration, std::shared_ptr<const Keys> keys) {
   registration.keys = std::move(keys);
   if (const uint64_t id = registration.keys->id; id != 0 && Attached(*registration.keys)) {
-    registration.revoked = revoked_early_.erase(id) > 0;
-    if (!registration.revoked) by_id_[id] = &registration;
+    registration.revoked = false;
+    by_id_[id] = &registration;
+    while (const auto early = revoked_early_.extract(id)) Apply(early.mapped(), registration);
   }
   Reindex(registration);
 }

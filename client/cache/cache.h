@@ -78,7 +78,8 @@ class Cache {
   Registrations Keep(const Lease& lease);
   Registrations Flush();
   Registrations Forget(const Buffer& buffer);  // Its registrations can no longer be found or kept.
-  Registrations Revoke(const Connection& connection, std::span<const uint64_t> ids);
+  // Acts on those of the events that end keys.
+  Registrations Revoke(const Connection& connection, std::span<const Event> events);
   // Makes every registration stale, or revoked if the last connection was. `next` may be NULL.
   Registrations Attach(std::shared_ptr<Connection> next);
 
@@ -95,6 +96,8 @@ class Cache {
   // NULL.
   Validity Inspect(const Lease& lease, Lease::Reference* reference,
                    std::shared_ptr<const Keys>* keys);
+
+  const char* LostDevice(const Lease& lease);
 
   std::shared_ptr<Connection> connection();
   rdmareg_statistics statistics();
@@ -134,6 +137,7 @@ class Cache {
   bool ClearBits(const Registration& registration, uint32_t bits) RDMAREG_REQUIRES(shards_);
   void Install(Registration& registration, std::shared_ptr<const Keys> keys)
       RDMAREG_REQUIRES(shards_);
+  void Apply(const Event& event, Registration& registration) RDMAREG_REQUIRES(shards_);
   void Reindex(Registration& registration) RDMAREG_REQUIRES(shards_);
   Shard* FindHolder(const Registration& registration, const Shard* except) const
       RDMAREG_REQUIRES(shards_);
@@ -153,7 +157,7 @@ class Cache {
   std::unordered_map<const Buffer*, std::unordered_set<Registration*>> findable_
       RDMAREG_GUARDED_BY(shards_);
   // One thread can learn of a revocation before another has read the reply that granted the lease.
-  std::unordered_set<uint64_t> revoked_early_ RDMAREG_GUARDED_BY(shards_);
+  std::unordered_multimap<uint64_t, Event> revoked_early_ RDMAREG_GUARDED_BY(shards_);
   uint64_t evictions_ RDMAREG_GUARDED_BY(shards_) = 0;
   std::atomic<uint64_t> misses_ = 0;
 };

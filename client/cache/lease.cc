@@ -17,9 +17,15 @@ Result<Lease::Reference> Lease::Resolve(std::shared_ptr<const Keys>* keys, bool 
                 "peers the new keys");
   }
   if (validity == Cache::Validity::kRevoked) {
+    if (const char* const device = lost_device()) {
+      return Fail(Reason::kRevoked,
+                  "the lease was revoked by the loss of %s, its last NIC; release it, and register "
+                  "again on another",
+                  device);
+    }
     return Fail(Reason::kRevoked,
-                "the lease was revoked by the operator or by the loss of its device; release "
-                "it, and register again if that is wanted");
+                "the lease was revoked by the operator, or by the owner of its name; release it, "
+                "and register again if that is wanted");
   }
   return reference;
 }
@@ -41,6 +47,8 @@ std::shared_ptr<const Keys> Lease::keys() const {
   cache_->Inspect(*this, nullptr, &keys);
   return keys;
 }
+
+const char* Lease::lost_device() const { return cache_->LostDevice(*this); }
 
 void Lease::Unpin() {
   if (pins_.fetch_sub(1, std::memory_order_acq_rel) != (kReleaseWanted | 1)) return;

@@ -67,6 +67,8 @@ class Lease {
 
   // The whole registration's keys, live or not.
   std::shared_ptr<const Keys> keys() const;
+  // Once Resolve has failed as revoked: the NIC whose loss did that, or NULL for any other cause.
+  const char* lost_device() const;
 
   bool released() const { return registration_ == nullptr; }
   LeaseOwner& owner() const { return *owner_; }

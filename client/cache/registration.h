@@ -52,6 +52,7 @@ struct Registration {
   bool revoked = false;
   bool retiring = false;  // Its last lease is being released.
 
+  const char* lost_device = nullptr;  // The NIC whose loss revoked it, from InternDevice.
   std::shared_ptr<LeaseOwner> owner;
   std::shared_ptr<Buffer> buffer;
   uint64_t offset = 0;  // In the buffer.

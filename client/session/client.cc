@@ -17,12 +17,20 @@ constexpr std::chrono::milliseconds kPatienceForNames{100};
 
 Status ClosedByProgram() { return Fail(Reason::kUnavailable, "this client has been closed"); }
 
-std::vector<uint64_t> RevokedIn(std::span<const Event> events) {
-  std::vector<uint64_t> ids;
-  for (const Event& event : events) {
-    if (event.kind == RDMAREG_EVENT_LEASE_REVOKED) ids.push_back(event.id);
+// The options that renew a lease of several NICs on those of its own that the host still has.
+RegisterOptions WithoutLostDevices(RegisterOptions options, const Keys& keys,
+                                   const rdmareg_description& host) {
+  std::vector<std::string> left;
+  for (const Placement& placement : keys.placements) {
+    for (const rdmareg_device* device : std::span(host.devices, host.device_count)) {
+      if (std::string_view(device->name) == placement.device &&
+          std::string_view(device->health) != "failed") {
+        left.emplace_back(placement.device);
+      }
+    }
   }
-  return ids;
+  if (!left.empty()) options.devices = std::move(left);
+  return options;
 }
 
 template <typename T>
@@ -137,6 +145,19 @@ Status Client::RenewStale(Connection& connection) {
     return (duplicates[&buffer] = std::move(*fd)).get();
   };
 
+  std::unique_ptr<Description> host;
+  std::deque<RegisterOptions> narrowed;
+  const auto options_of = [&](const Registration& registration) -> const RegisterOptions& {
+    if (registration.options.devices.size() < 2) return registration.options;
+    if (host == nullptr) {
+      Result<std::unique_ptr<Description>> described = Describe(connection, nullptr);
+      if (!described.ok()) return registration.options;
+      host = std::move(*described);
+    }
+    return narrowed.emplace_back(
+        WithoutLostDevices(registration.options, *registration.keys, *host));
+  };
+
   for (const std::shared_ptr<Registration>& next : stale) {
     Buffer& buffer = *next->buffer;
     if (next->named && next->renew == nullptr) continue;
@@ -147,7 +168,7 @@ Status Client::RenewStale(Connection& connection) {
     } else if (buffer.path == Path::kInPlace) {
       record(*next, buffer.RegisterInPlace(connection, next->offset, next->length, next->options));
     } else if (const Result<int> fd = duplicate(buffer); fd.ok()) {
-      items.push_back(buffer.ItemFor(*fd, next->offset, next->length, next->options));
+      items.push_back(buffer.ItemFor(*fd, next->offset, next->length, options_of(*next)));
       owners.push_back(next.get());
     } else {
       record(*next, fd.status());
@@ -358,7 +379,7 @@ Status Client::AskForEvents(Connection& connection, std::vector<Event>& events) 
       Append(events, std::exchange(late_events_, {}));
     }
     Append(events, std::move(batch.events));
-    Append(ended, cache_.Revoke(connection, RevokedIn(std::span(events).subspan(first))));
+    Append(ended, cache_.Revoke(connection, std::span(events).subspan(first)));
     if (!batch.more) {
       cache_.CatchUp(connection, batch.generation);
       return {};
@@ -405,14 +426,14 @@ void Client::AnnounceEnd(Connection& connection) {
     announced_end_ = connection.serial();
     late.swap(late_events_);
   }
-  cache_.Revoke(connection, RevokedIn(late));
+  cache_.Revoke(connection, late);
   Announce({.kind = RDMAREG_EVENT_DISCONNECTED, .message = why.message()});
 }
 
 void Client::Announce(const Event& event) {
   RDMAREG_LOG("event %u: %s", event.kind, event.message.c_str());
   const MutexLock lock(mutex_);
-  if (unseen_events_.size() < kMaxUnseenEvents || event.kind == RDMAREG_EVENT_LEASE_REVOKED ||
+  if (unseen_events_.size() < kMaxUnseenEvents || event.ends_keys() ||
       event.kind >= RDMAREG_EVENT_DISCONNECTED) {
     unseen_events_.push_back(event);
   } else if (unseen_events_.back().kind != RDMAREG_EVENT_EVENTS_LOST) {

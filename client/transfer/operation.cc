@@ -35,6 +35,7 @@ Remote::Remote(proto::RemoteMemory described) : memory(std::move(described)) {
 Result<const Placement*> PlacementOn(const Keys& keys, const char* device) {
   const auto found = std::ranges::find(keys.placements, device, &Placement::device);
   if (found != keys.placements.end()) return &*found;
+  RDMAREG_TRY(keys.CheckNotLost(device));
   std::string names;
   for (const Placement& placement : keys.placements) {
     names += (names.empty() ? "" : ", ") + std::string(placement.device);

@@ -61,8 +61,9 @@ Status Connection::Handshake() {
   const Deadline deadline = NewDeadline();
   RDMAREG_ASSIGN(PrivateFd frames, Dial(settings_.directory, "fd.sock", SOCK_SEQPACKET, deadline));
   frames_ = std::make_unique<FrameSocket>(std::move(frames), *notifier_);
-  auto greeting = frames_->Greet(
-      proto::kFeatureReleaseFrames | (settings_.direct ? proto::kFeatureDirect : 0), deadline);
+  auto greeting = frames_->Greet(proto::kFeatureReleaseFrames | proto::kFeaturePlacementLoss |
+                                     (settings_.direct ? proto::kFeatureDirect : 0),
+                                 deadline);
   if (const Status& failure = greeting.status(); !failure.ok()) {
     if (failure.reason() == Reason::kTimeout) return Explain(failure, "/the greeting");
     return Fail(failure.reason(), "%s/fd.sock: %s", Printable(settings_.directory).c_str(),

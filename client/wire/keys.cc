@@ -21,8 +21,17 @@ Result<const Placement*> Keys::On(const char* device) const {
   if (device == nullptr) {
     return Fail(Reason::kMismatch, "the lease has keys on %s; name one device", names.c_str());
   }
+  RDMAREG_TRY(CheckNotLost(device));
   return Fail(Reason::kMismatch, "the lease has keys on %s, not on %s; register it on that device",
               names.c_str(), Printable(device).c_str());
+}
+
+Status Keys::CheckNotLost(const char* device) const {
+  if (std::find(lost.begin(), lost.end(), std::string_view(device)) == lost.end()) return {};
+  return Fail(Reason::kDevice,
+              "the lease's keys on %s died with that NIC; use its other NICs, or register the "
+              "memory again once this one is back",
+              device);
 }
 
 std::vector<rdmareg_segment> Slice(std::span<const rdmareg_segment> segments, uint64_t offset,

@@ -20,10 +20,13 @@ struct Placement {
   std::vector<rdmareg_segment> segments;
 };
 
-// What one registration got on one connection. Immutable: a reconnect replaces it.
+// What one registration got on one connection. Immutable: a reconnect or the loss of a NIC
+// replaces it.
 struct Keys {
   // `device` may be NULL if there is only one.
   Result<const Placement*> On(const char* device) const;
+  // Fails as the device's fault if there were keys on it, and they died with it.
+  Status CheckNotLost(const char* device) const;
 
   // Whether the daemon has a lease for them on the connection with this serial.
   bool HeldThrough(uint64_t serial) const { return id != 0 && connection == serial; }
@@ -34,7 +37,8 @@ struct Keys {
   bool exact = false;
   bool dmabuf = false;
   std::vector<Placement> placements;
-  std::shared_ptr<void> owner;  // Ends a registration made in this process.
+  std::vector<const char*> lost;  // The devices whose placements are gone, from InternDevice.
+  std::shared_ptr<void> owner;    // Ends a registration made in this process.
   uint64_t epoch = 0;
   uint64_t connection = 0;  // The serial of the connection that they came from.
 };

@@ -71,17 +71,21 @@ class RegisterCall {
 
   size_t size() const { return items_.size(); }
 
-  // Fails only if the call as a whole does.
+  // Fails only if the call as a whole does. Afterwards, size() counts the items that were done.
   Status Run() {
     std::vector<Rdmareg__V1__Range*> pointers(ranges_.size());
     std::transform(ranges_.begin(), ranges_.end(), pointers.begin(), [](auto& at) { return &at; });
     Rdmareg__V1__RegisterRequest request = RDMAREG__V1__REGISTER_REQUEST__INIT;
     request.n_ranges = pointers.size();
     request.ranges = pointers.data();
+    // A slow driver then costs more calls, and the timeout applies to each.
+    request.answer_after_ms =
+        std::max<uint32_t>(connection_.timeout() / std::chrono::milliseconds(4), 1);
     RDMAREG_ASSIGN(const auto reply,
                    Call(connection_, kRegister, request.base,
                         {.descriptors = fds_, .first_id = first_id_}, ReleaseUnwanted));
-    if (reply->n_results != size()) return Garbled(connection_, "Register");
+    if (reply->n_results == 0 || reply->n_results > size()) return Garbled(connection_, "Register");
+    items_ = items_.first(reply->n_results);
     for (size_t i = 0; i < size(); ++i) {
       RegisterItem& item = items_[i];
       if (Status refusal = StatusOf(reply->results[i]->error); !refusal.ok()) {
@@ -105,7 +109,7 @@ class RegisterCall {
     range.length = item.length;
     range.access = options.access;
     range.sharing = SharingOf(options);
-    range.relaxed_ordering = options.has(RDMAREG_RELAXED_ORDERING);
+    range.relaxed_ordering = options.has(RDMAREG_RELAXED_ORDERING) && !item.strict;
     range.local_write_if_possible = options.has(RDMAREG_LOCAL_WRITE_IF_POSSIBLE) && !item.read_only;
     range.near = Text(item.near);
     range.label = Text(options.label);

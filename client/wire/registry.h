@@ -42,6 +42,7 @@ struct RegisterItem {
   const RegisterOptions* options = nullptr;
   const char* near = "";
   bool read_only = false;
+  bool strict = false;  // Relaxed ordering is left out, even if the options ask for it.
   Result<Keys> keys = Status();
 };
 
@@ -69,6 +70,10 @@ Result<uint64_t> BytesLeft(Connection& connection);
 Status CheckQuota(Connection& connection, uint64_t length);
 
 struct Event {
+  bool ends_keys() const {
+    return kind == RDMAREG_EVENT_LEASE_REVOKED || kind == RDMAREG_EVENT_PLACEMENT_LOST;
+  }
+
   uint32_t kind = 0;  // RDMAREG_EVENT_*
   uint32_t port = 0;
   uint64_t id = 0;

@@ -143,6 +143,14 @@ absl::Status ConnectEndpoint(Client& client, const v1::ConnectEndpointRequest& r
                              v1::Endpoint& response) {
   ASSIGN_OR_RETURN(const EndpointHold endpoint, client.endpoints().Find(request.id()));
   ASSIGN_OR_RETURN(const EndpointAddress peer, Read(request.peer()));
+  if (endpoint->device().caps().provider == "soft" && peer.epoch != 0 &&
+      peer.epoch != client.host().epoch) {
+    return Error(Reason::kPeer,
+                 "the peer's address is from another daemon, or from before a restart, and %s "
+                 "reaches only its own daemon's endpoints; use one daemon, a real NIC, or `listen` "
+                 "and `dial`, which fall back to TCP",
+                 endpoint->device().name());
+  }
   RETURN_IF_ERROR(endpoint->Connect(peer));
   if (AuditLog& audit = client.tenant().audit(); audit.Admit(AuditLog::Event::kGrant)) {
     audit.Write(AuditLog::Event::kGrant, {{"client", std::to_string(client.id())},

@@ -1,6 +1,7 @@
 #include <map>
 #include <vector>
 
+#include "absl/time/clock.h"
 #include "base/printable.h"
 #include "base/version.h"
 #include "daemon/api/messages.h"
@@ -64,6 +65,7 @@ absl::StatusOr<std::shared_ptr<Lease>> RegisterRange(Client& client, const v1::R
 absl::Status Register(Client& client, const v1::RegisterRequest& request,
                       v1::RegisterResponse& response) {
   RETURN_IF_ERROR(CheckBatch(request.ranges_size()));
+  const absl::Time due = absl::Now() + absl::Milliseconds(request.answer_after_ms());
   std::vector<uint64_t> ids;
   for (const v1::Range& range : request.ranges()) ids.push_back(range.descriptor_id());
   const Inbox::Taken taken = client.inbox().Take(ids);
@@ -74,6 +76,7 @@ absl::Status Register(Client& client, const v1::RegisterRequest& request,
 
   response.set_epoch(client.host().epoch);
   for (const v1::Range& range : request.ranges()) {
+    if (request.answer_after_ms() != 0 && response.results_size() > 0 && absl::Now() >= due) break;
     if (client.ended()) return Error(Reason::kUnavailable, "the client has disconnected");
     const absl::StatusOr<Source>& source = sources.at(range.descriptor_id());
     const auto lease = source.ok() ? RegisterRange(client, range, *source) : source.status();

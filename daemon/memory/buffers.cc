@@ -4,56 +4,15 @@
 #include <bit>
 #include <cerrno>
 #include <cstdint>
-#include <iterator>
 #include <utility>
 #include <vector>
 
-#include "absl/container/btree_map.h"
 #include "base/mapping.h"
+#include "daemon/memory/coverage.h"
+#include "daemon/memory/shared_pages.h"
 #include "daemon/support/error.h"
 
 namespace rdmareg {
-namespace {
-
-// Measures the union of ranges that may overlap. Ranges are half-open. Not thread-safe.
-class Coverage {
- public:
-  // Returns how much of the range nothing covered before.
-  uint64_t Add(uint64_t begin, uint64_t end) { return Adjust(begin, end, +1); }
-  // Undoes one Add, and returns how much of the range nothing covers now.
-  uint64_t Remove(uint64_t begin, uint64_t end) { return Adjust(begin, end, -1); }
-
- private:
-  uint64_t Adjust(uint64_t begin, uint64_t end, int step);
-  int64_t DepthBefore(uint64_t position) const;
-
-  // How many ranges cover each position from the key up to the next key.
-  absl::btree_map<uint64_t, int64_t> depths_;
-};
-
-uint64_t Coverage::Adjust(uint64_t begin, uint64_t end, int step) {
-  for (const uint64_t edge : {begin, end}) depths_.try_emplace(edge, DepthBefore(edge));
-
-  uint64_t changed = 0;
-  for (auto run = depths_.find(begin); run->first != end; ++run) {
-    const bool was_covered = run->second > 0;
-    run->second += step;
-    if (was_covered != (run->second > 0)) changed += std::next(run)->first - run->first;
-  }
-
-  for (const uint64_t edge : {begin, end}) {
-    if (depths_.at(edge) == DepthBefore(edge)) depths_.erase(edge);
-  }
-  return changed;
-}
-
-int64_t Coverage::DepthBefore(uint64_t position) const {
-  const auto next = depths_.lower_bound(position);
-  return next == depths_.begin() ? 0 : std::prev(next)->second;
-}
-
-}  // namespace
-
 // A mapping that the ranges within it share. A memfd is not mapped whole, since a few sparse ones
 // could then fill the daemon's address space.
 struct BufferWindow {
@@ -83,11 +42,7 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
     backing.length_ = length;
     if (!host_) return backing;
 
-    // Regions over the same range need not pin the same pages: the tenant can punch a hole between
-    // two registrations. So this charge, which guards the host's memory, is never shared.
-    const auto [first, end] = Grains(offset, length);
-    ASSIGN_OR_RETURN(backing.host_bytes_,
-                     table_.quota_.Reserve(Resource::kHostBytes, (end - first) * grain_));
+    RETURN_IF_ERROR(ChargeHostBytes(source, backing));
     backing.window_ = FindWindow(offset, length, writable);
     if (!backing.window_) {
       ASSIGN_OR_RETURN(backing.window_, MapWindow(source, offset, length, writable));
@@ -95,8 +50,29 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
     return backing;
   }
 
-  void Unpin(uint64_t offset, uint64_t length) ABSL_LOCKS_EXCLUDED(mu_) {
-    const auto [first, end] = Grains(offset, length);
+  absl::Status ConfirmPinned(Backing& backing) {
+    const std::unique_lock on_credit = std::move(backing.on_credit_);
+    if (!backing.pages_) return absl::OkStatus();
+    const auto [begin, end] = PagesOf(backing);
+    backing.joined_ =
+        backing.pages_->Intact(begin, end) && backing.pages_->Join(begin, end, backing.host_bytes_);
+    if (backing.joined_) return absl::OkStatus();
+
+    backing.pages_.reset();
+    const uint64_t owed = end - begin - backing.host_bytes_.amount();
+    absl::StatusOr<Charge> rest = table_.quota_.Reserve(Resource::kHostBytes, owed);
+    absl::Status result = rest.status();
+    // The pages are pinned until the caller has deregistered them.
+    backing.host_bytes_.Absorb(rest.ok() ? *std::move(rest)
+                                         : table_.quota_.Overdraw(Resource::kHostBytes, owed));
+    return result;
+  }
+
+  void Unpin(const Backing& backing) ABSL_LOCKS_EXCLUDED(mu_) {
+    if (const auto [begin, end] = PagesOf(backing); backing.joined_) {
+      backing.pages_->Leave(begin, end);
+    }
+    const auto [first, end] = Grains(backing.offset_, backing.length_);
     absl::MutexLock lock(&mu_);
     bytes_.Refund(pinned_.Remove(first, end) * grain_);
   }
@@ -104,6 +80,51 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
  private:
   std::pair<uint64_t, uint64_t> Grains(uint64_t offset, uint64_t length) const {
     return {offset / grain_, (offset + length - 1) / grain_ + 1};
+  }
+
+  std::pair<uint64_t, uint64_t> PagesOf(const Backing& backing) const {
+    const auto [first, end] = Grains(backing.offset_, backing.length_);
+    return {first * grain_, end * grain_};
+  }
+
+  // The whole range is charged if there is room, since its pages are not known until it is pinned.
+  absl::Status ChargeHostBytes(const Source& source, Backing& backing) {
+    const auto [begin, end] = PagesOf(backing);
+    Quota& quota = table_.quota_;
+    backing.pages_ = FindPages(begin, end);
+    if (backing.pages_ && !backing.pages_->Intact(begin, end)) backing.pages_.reset();
+    absl::StatusOr<Charge> charge = quota.Reserve(Resource::kHostBytes, end - begin);
+    if (!charge.ok() && backing.pages_) {
+      backing.on_credit_ = std::unique_lock(table_.credit_);
+      charge = quota.Reserve(Resource::kHostBytes, backing.pages_->Unpaid(begin, end));
+    }
+    ASSIGN_OR_RETURN(backing.host_bytes_, std::move(charge));
+    if (backing.pages_ || !table_.share_charges_ || end - begin < kLeastWatchedBytes) {
+      return absl::OkStatus();
+    }
+    backing.pages_ = SharedPages::Watch(source.fd, begin, end, quota);
+    absl::MutexLock lock(&mu_);
+    std::erase_if(watched_, [](const PagesEntry& entry) { return entry.pages.expired(); });
+    watched_.push_back({begin, end, backing.pages_});
+    return absl::OkStatus();
+  }
+
+  static constexpr uint64_t kLeastWatchedBytes = 1 << 20;
+
+  struct PagesEntry {
+    uint64_t begin;
+    uint64_t end;
+    std::weak_ptr<SharedPages> pages;
+  };
+
+  // The latest, since it was made because no earlier one would do.
+  std::shared_ptr<SharedPages> FindPages(uint64_t begin, uint64_t end) ABSL_LOCKS_EXCLUDED(mu_) {
+    absl::MutexLock lock(&mu_);
+    for (auto entry = watched_.rbegin(); entry != watched_.rend(); ++entry) {
+      if (entry->begin > begin || entry->end < end) continue;
+      if (std::shared_ptr<SharedPages> pages = entry->pages.lock()) return pages;
+    }
+    return nullptr;
   }
 
   absl::Status Pin(uint64_t offset, uint64_t length) ABSL_LOCKS_EXCLUDED(mu_) {
@@ -179,11 +200,15 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
   Coverage pinned_ ABSL_GUARDED_BY(mu_);  // In grains.
   Charge bytes_ ABSL_GUARDED_BY(mu_);
   std::vector<WindowEntry> windows_ ABSL_GUARDED_BY(mu_);
+  std::vector<PagesEntry> watched_ ABSL_GUARDED_BY(mu_);
 };
 
 Backing& Backing::operator=(Backing other) noexcept {
   std::swap(buffer_, other.buffer_);
   std::swap(host_bytes_, other.host_bytes_);
+  std::swap(pages_, other.pages_);
+  std::swap(joined_, other.joined_);
+  std::swap(on_credit_, other.on_credit_);
   std::swap(window_, other.window_);
   std::swap(offset_, other.offset_);
   std::swap(length_, other.length_);
@@ -192,8 +217,10 @@ Backing& Backing::operator=(Backing other) noexcept {
 
 Backing::~Backing() {
   window_.reset();
-  if (buffer_) buffer_->Unpin(offset_, length_);
+  if (buffer_) buffer_->Unpin(*this);
 }
+
+absl::Status Backing::ConfirmPinned() { return buffer_->ConfirmPinned(*this); }
 
 std::byte* Backing::data() const { return window_->mapping.data() + (offset_ - window_->offset); }
 

@@ -1,6 +1,7 @@
 #include "daemon/memory/lease.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "daemon/memory/region_cache.h"
@@ -30,10 +31,37 @@ Lease::Lease(std::shared_ptr<RegionCache> cache, Charge charge, Regions regions,
 Lease::~Lease() { Drop().IgnoreError(); }
 
 const Region* Lease::RegionIn(const Domain& domain) const {
-  for (const auto& region : regions_) {
-    if (region->spec().group.domain == &domain) return region.get();
+  for (size_t i = 0; i < regions_.size(); ++i) {
+    // A lost region's domain is gone, and another may have its address.
+    if (regions_[i]->spec().group.domain == &domain && (lost_ >> i & 1) == 0) {
+      return regions_[i].get();
+    }
   }
   return nullptr;
+}
+
+Lease::Regions Lease::Select(uint64_t mask) const {
+  Regions selected;
+  for (size_t i = 0; i < regions_.size(); ++i) {
+    if ((mask >> i & 1) != 0) selected.push_back(regions_[i]);
+  }
+  return selected;
+}
+
+bool Lease::Lose(const Region& region) {
+  size_t index = 0;
+  while (regions_[index].get() != &region) ++index;
+  const uint64_t bit = uint64_t{1} << index;
+  uint64_t lost = lost_;
+  do {
+    if (std::cmp_equal(std::popcount(lost | bit), regions_.size())) return false;
+  } while (!lost_.compare_exchange_weak(lost, lost | bit));
+  return true;
+}
+
+Lease::Regions Lease::TakeHolds(bool all) {
+  const uint64_t wanted = all ? ~uint64_t{0} : lost_.load();
+  return Select(wanted & ~unheld_.fetch_or(wanted));
 }
 
 Segment Lease::SegmentAt(const Region& region, uint64_t offset) const {

@@ -21,17 +21,29 @@ class RegionCache;
 
 using LeaseId = uint64_t;
 
+// Why regions end by force.
+struct Revocation {
+  std::string why;
+  std::string lost_device{};  // The NIC that has failed or gone, if that is the cause.
+};
+
 // Whoever holds leases: a client, or a named buffer. A revocation calls these with no lock held.
 class LeaseHolder {
  public:
   virtual ~LeaseHolder() = default;
 
   // The lease takes no new operations, and its keys are about to die. Must not block.
-  virtual void NoteRevoked(const Lease& lease, const std::string& why) = 0;
+  virtual void NoteRevoked(const Lease& lease, const Revocation& cause) = 0;
   // Returns when the NIC has let go of every operation on the holder's revoked leases. It waits
   // only briefly for an endpoint that is stuck in the driver, whose operations then fail on dead
   // keys.
   virtual void EndRevokedOperations() = 0;
+
+  // Whether its leases go on when one of their NICs is lost. Otherwise they are revoked.
+  virtual bool SurvivesDeviceLoss() const { return false; }
+  // The lease no longer has `region`, and keeps its others.
+  virtual void NotePlacementLost(const Lease& lease, const Region& region,
+                                 const Revocation& cause) {}
 };
 
 // Something of a higher layer that must last as long as a lease's keys, such as a hold on a name.
@@ -90,7 +102,8 @@ class Lease : public std::enable_shared_from_this<Lease> {
   LeaseId id() const { return id_; }
   const LeaseTerms& terms() const { return terms_; }
   const LeaseOwner& owner() const { return owner_; }
-  const Regions& regions() const { return regions_; }
+  // Without those that it has lost. Never empty.
+  Regions regions() const { return Select(~lost_); }
 
   // Its region in `domain`, or null.
   const Region* RegionIn(const Domain& domain) const;
@@ -114,7 +127,14 @@ class Lease : public std::enable_shared_from_this<Lease> {
 
  private:
   friend class LeaseUse;
+  friend class RegionCache;
+
   void EndUse();
+  Regions Select(uint64_t mask) const;
+  // Takes `region` out of regions(), unless it is the last there.
+  bool Lose(const Region& region);
+  // Of the lost regions or of all, those whose holds the caller is now to give up.
+  Regions TakeHolds(bool all);
 
   static constexpr uint64_t kClosed = 1;    // It takes no new operations.
   static constexpr uint64_t kDeferred = 2;  // The last operation has it dropped.
@@ -130,6 +150,9 @@ class Lease : public std::enable_shared_from_this<Lease> {
   std::shared_ptr<LeaseAttachment> attachment_;
   const LeaseOwner owner_;
   std::atomic<uint64_t> state_ = 0;
+  // A bit for each of `regions_`, of which there are at most 64.
+  std::atomic<uint64_t> lost_ = 0;
+  std::atomic<uint64_t> unheld_ = 0;
 };
 
 }  // namespace rdmareg

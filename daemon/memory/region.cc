@@ -39,9 +39,15 @@ Region::Region(const RegionSpec& spec, BufferKind kind, std::shared_ptr<Domain> 
       domain_(std::move(domain)) {}
 
 absl::Status Region::Register(const Source& source, Buffers& buffers, Quota& keys) {
-  const RegionClass& group = spec_.group;
   ASSIGN_OR_RETURN(backing_, buffers.Back(source, spec_.offset, spec_.length,
-                                          (group.access & kLocalWrite) != 0));
+                                          (spec_.group.access & kLocalWrite) != 0));
+  absl::Status result = RegisterSegments(source, keys);
+  result.Update(backing_.ConfirmPinned());
+  return result;
+}
+
+absl::Status Region::RegisterSegments(const Source& source, Quota& keys) {
+  const RegionClass& group = spec_.group;
   ASSIGN_OR_RETURN(charge_, keys.Reserve(Resource::kRegions, segment_count()));
 
   for (uint64_t at = spec_.offset; at < spec_.offset + spec_.length; at = SegmentEnd(at)) {

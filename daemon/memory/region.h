@@ -72,6 +72,7 @@ class Region {
     uint32_t rkey;
   };
 
+  absl::Status RegisterSegments(const Source& source, Quota& keys);
   // Where the segment that holds `offset` ends.
   uint64_t SegmentEnd(uint64_t offset) const;
   uint64_t SegmentIndex(uint64_t offset) const;

@@ -1,6 +1,7 @@
 #include "daemon/memory/region_cache.h"
 
 #include <algorithm>
+#include <future>
 #include <set>
 #include <utility>
 
@@ -12,6 +13,7 @@ namespace rdmareg {
 namespace {
 
 constexpr absl::Duration kSharedMissLimit = absl::Seconds(20);
+constexpr absl::Duration kWorthAThread = absl::Milliseconds(1);
 
 // A hash table never shrinks by itself, and a tenant outlives its clients.
 void ShrinkIfSparse(auto& table) {
@@ -60,17 +62,8 @@ absl::StatusOr<std::shared_ptr<Lease>> RegionCache::Acquire(
   RETURN_IF_ERROR(ResolveRequest(source, request));
   ASSIGN_OR_RETURN(Charge charge, tenant_->quota().Reserve(Resource::kLeases));
 
-  Lease::Regions regions;
-  for (const std::shared_ptr<Domain>& domain : domains) {
-    const RegionSpec spec{
-        {domain.get(), source.id, request.access, request.relaxed}, request.offset, request.length};
-    auto region = Hold(source, spec, request.sharing, domain);
-    if (!region.ok()) {
-      ReleaseHolds(regions).IgnoreError();
-      return region.status();
-    }
-    regions.push_back(*std::move(region));
-  }
+  if (domains.size() > 1) ExpectSeveralDevices();
+  ASSIGN_OR_RETURN(Lease::Regions regions, HoldAll(source, request, domains));
   const LeaseTerms terms{request.offset, request.length, request.access,
                          request.sharing != Sharing::kAny};
   return Attach(std::move(charge), std::move(regions), terms, std::move(owner));
@@ -79,14 +72,49 @@ absl::StatusOr<std::shared_ptr<Lease>> RegionCache::Acquire(
 absl::StatusOr<std::shared_ptr<Lease>> RegionCache::Share(const Lease& original, Access access,
                                                           LeaseOwner owner) {
   ASSIGN_OR_RETURN(Charge charge, tenant_->quota().Reserve(Resource::kLeases));
+  Lease::Regions regions;
   {
     absl::MutexLock lock(&mu_);
     if (!leases_.contains(&original)) return RevokedMeanwhile();
-    for (const auto& region : original.regions()) ++entries_.at(region->id()).holds;
+    // The original may be about to hear of a NIC's loss.
+    for (const auto& region : original.regions()) {
+      if (!entries_.at(region->id()).lost) regions.push_back(region);
+    }
+    if (regions.empty()) return RevokedMeanwhile();
+    for (const auto& region : regions) ++entries_.at(region->id()).holds;
   }
   LeaseTerms terms = original.terms();
   terms.access &= access;
-  return Attach(std::move(charge), original.regions(), terms, std::move(owner));
+  return Attach(std::move(charge), std::move(regions), terms, std::move(owner));
+}
+
+absl::StatusOr<Lease::Regions> RegionCache::HoldAll(
+    const Source& source, const LeaseRequest& request,
+    std::span<const std::shared_ptr<Domain>> domains) {
+  const auto hold = [&](const std::shared_ptr<Domain>& domain) {
+    const RegionClass group{domain.get(), source.id, request.access, request.relaxed};
+    return Hold(source, {group, request.offset, request.length}, request.sharing, domain);
+  };
+  // The first goes alone. It brings in the pages, and shows whether the rest are worth threads.
+  const absl::Time start = absl::Now();
+  ASSIGN_OR_RETURN(std::shared_ptr<const Region> first, hold(domains.front()));
+  // With both policies, a call for which no thread can be started runs on this one.
+  const std::launch policy = absl::Now() - start < kWorthAThread
+                                 ? std::launch::deferred
+                                 : std::launch::async | std::launch::deferred;
+  std::vector<std::future<absl::StatusOr<std::shared_ptr<const Region>>>> others;
+  for (const auto& domain : domains.subspan(1)) others.push_back(std::async(policy, hold, domain));
+
+  Lease::Regions regions = {std::move(first)};
+  absl::Status result;
+  for (auto& other : others) {
+    auto region = other.get();
+    result.Update(region.status());
+    if (region.ok()) regions.push_back(*std::move(region));
+  }
+  if (result.ok()) return regions;
+  ReleaseHolds(regions).IgnoreError();
+  return result;
 }
 
 absl::StatusOr<std::shared_ptr<const Region>> RegionCache::Hold(
@@ -198,7 +226,12 @@ absl::StatusOr<std::shared_ptr<Lease>> RegionCache::Attach(Charge charge, Lease:
                                        terms, std::move(owner));
   absl::MutexLock lock(&mu_);
   for (const auto& region : lease->regions()) {
-    if (entries_.at(region->id()).revoked) return RevokedMeanwhile();
+    const Entry& entry = entries_.at(region->id());
+    if (entry.lost) {
+      return Error(Reason::kDevice, "%s was lost before the lease could be granted; try again",
+                   region->device_name());
+    }
+    if (entry.revoked) return RevokedMeanwhile();
   }
   leases_.insert(lease.get());
   return lease;
@@ -210,7 +243,7 @@ absl::Status RegionCache::Detach(Lease& lease) {
     leases_.erase(&lease);
     ShrinkIfSparse(leases_);
   }
-  return ReleaseHolds(lease.regions());
+  return ReleaseHolds(lease.TakeHolds(/*all=*/true));
 }
 
 std::vector<RegionCache::Listing> RegionCache::ListRegions() const {
@@ -243,34 +276,63 @@ size_t RegionCache::lease_count() const {
 
 absl::Status RegionCache::Revoke(std::span<const RegionId> ids, const std::string& why,
                                  absl::Time deadline) {
-  const std::vector<std::shared_ptr<Lease>> leases = BeginRevocation(ids);
-
-  std::set<std::shared_ptr<LeaseHolder>> holders;
-  for (const auto& lease : leases) {
-    const bool news = lease->MarkRevoked();
-    std::shared_ptr<LeaseHolder> holder = lease->owner().holder.lock();
-    if (!holder) continue;
-    if (news) holder->NoteRevoked(*lease, why);
-    holders.insert(std::move(holder));
-  }
-  for (const auto& holder : holders) holder->EndRevokedOperations();
-
-  for (const RegionId id : ids) RetryIfStuck(id);
+  EndLeases(BeginRevocation(ids, /*lost=*/false), ids, {why});
   // Another thread may be the one that deregisters, so the result is read from the regions.
-  for (const auto& lease : leases) lease->Drop().IgnoreError();
   absl::Status result;
   for (const RegionId id : ids) result.Update(AwaitEnd(id, deadline));
   return result;
 }
 
-std::vector<std::shared_ptr<Lease>> RegionCache::BeginRevocation(std::span<const RegionId> ids) {
+// Nobody awaits a result, and a region that will not go is logged.
+void RegionCache::LoseDevice(const Device& device, const std::string& why) {
+  std::vector<RegionId> ids;
+  for (const Listing& listing : ListRegions()) {
+    if (listing.region->IsOn(device)) ids.push_back(listing.region->id());
+  }
+  const Revocation cause{why, device.name()};
+  std::vector<std::shared_ptr<Lease>> doomed;
+  Lease::Regions lost;
+  for (const std::shared_ptr<Lease>& lease : BeginRevocation(ids, /*lost=*/true)) {
+    const std::shared_ptr<LeaseHolder> holder = lease->owner().holder.lock();
+    for (const auto& region : lease->regions()) {
+      if (!region->IsOn(device)) continue;
+      if (holder && holder->SurvivesDeviceLoss() && lease->Lose(*region)) {
+        holder->NotePlacementLost(*lease, *region, cause);
+      } else {
+        doomed.push_back(lease);
+      }
+    }
+    for (auto& region : lease->TakeHolds(/*all=*/false)) lost.push_back(std::move(region));
+  }
+  EndLeases(doomed, ids, cause);
+  ReleaseHolds(lost).IgnoreError();
+}
+
+void RegionCache::EndLeases(std::span<const std::shared_ptr<Lease>> leases,
+                            std::span<const RegionId> ids, const Revocation& cause) {
+  std::set<std::shared_ptr<LeaseHolder>> holders;
+  for (const auto& lease : leases) {
+    const bool news = lease->MarkRevoked();
+    std::shared_ptr<LeaseHolder> holder = lease->owner().holder.lock();
+    if (!holder) continue;
+    if (news) holder->NoteRevoked(*lease, cause);
+    holders.insert(std::move(holder));
+  }
+  for (const auto& holder : holders) holder->EndRevokedOperations();
+
+  for (const RegionId id : ids) RetryIfStuck(id);
+  for (const auto& lease : leases) lease->Drop().IgnoreError();
+}
+
+std::vector<std::shared_ptr<Lease>> RegionCache::BeginRevocation(std::span<const RegionId> ids,
+                                                                 bool lost) {
   std::vector<std::shared_ptr<const Region>> revoked;
   {
     absl::MutexLock lock(&mu_);
     for (const RegionId id : ids) {
       const auto entry = entries_.find(id);
       if (entry == entries_.end()) continue;
-      entry->second.revoked = true;
+      if (!std::exchange(entry->second.revoked, true)) entry->second.lost = lost;
       shareable_.Remove(*entry->second.region);
       revoked.push_back(entry->second.region);
     }
@@ -290,7 +352,7 @@ std::vector<std::shared_ptr<Lease>> RegionCache::BeginRevocation(std::span<const
   std::sort(revoked.begin(), revoked.end());
   std::vector<std::shared_ptr<Lease>> leases = ListLeases();
   std::erase_if(leases, [&](const std::shared_ptr<Lease>& lease) {
-    return std::none_of(lease->regions().begin(), lease->regions().end(), [&](const auto& region) {
+    return std::ranges::none_of(lease->regions(), [&](const auto& region) {
       return std::binary_search(revoked.begin(), revoked.end(), region);
     });
   });

@@ -76,6 +76,13 @@ class RegionCache : public std::enable_shared_from_this<RegionCache> {
   absl::Status Revoke(std::span<const RegionId> ids, const std::string& why, absl::Time deadline)
       ABSL_LOCKS_EXCLUDED(mu_);
 
+  // Ends the regions on a NIC that has failed or gone. A lease with a region elsewhere loses only
+  // that placement, if its holder can do without it. The others are revoked.
+  void LoseDevice(const Device& device, const std::string& why) ABSL_LOCKS_EXCLUDED(mu_);
+
+  // From now on, large regions of host memory are made so that other NICs' can share their charge.
+  void ExpectSeveralDevices() { buffers_.ShareCharges(); }
+
   // Snapshots, which never wait for the driver.
   std::vector<Listing> ListRegions() const ABSL_LOCKS_EXCLUDED(mu_);
   std::vector<std::shared_ptr<Lease>> ListLeases() const ABSL_LOCKS_EXCLUDED(mu_);
@@ -90,12 +97,17 @@ class RegionCache : public std::enable_shared_from_this<RegionCache> {
     uint32_t holds = 1;  // Leases, and calls that are about to make one.
     RegionState state = RegionState::kRegistering;
     bool revoked = false;
+    bool lost = false;  // It was revoked because its NIC has gone.
   };
 
   // Takes a hold on a region that serves `spec`, registering one if need be.
   absl::StatusOr<std::shared_ptr<const Region>> Hold(const Source& source, const RegionSpec& spec,
                                                      Sharing sharing,
                                                      const std::shared_ptr<Domain>& domain)
+      ABSL_LOCKS_EXCLUDED(mu_);
+  // The same in each of `domains`. On failure it has no hold.
+  absl::StatusOr<Lease::Regions> HoldAll(const Source& source, const LeaseRequest& request,
+                                         std::span<const std::shared_ptr<Domain>> domains)
       ABSL_LOCKS_EXCLUDED(mu_);
   // Null for a miss.
   absl::StatusOr<Entry*> AwaitHit(const RegionSpec& spec, Sharing sharing)
@@ -111,8 +123,10 @@ class RegionCache : public std::enable_shared_from_this<RegionCache> {
   absl::Status Detach(Lease& lease) ABSL_LOCKS_EXCLUDED(mu_);
 
   // The steps of Revoke.
-  std::vector<std::shared_ptr<Lease>> BeginRevocation(std::span<const RegionId> ids)
+  std::vector<std::shared_ptr<Lease>> BeginRevocation(std::span<const RegionId> ids, bool lost)
       ABSL_LOCKS_EXCLUDED(mu_);
+  void EndLeases(std::span<const std::shared_ptr<Lease>> leases, std::span<const RegionId> ids,
+                 const Revocation& cause) ABSL_LOCKS_EXCLUDED(mu_);
   void RetryIfStuck(RegionId id) ABSL_LOCKS_EXCLUDED(mu_);
   absl::Status AwaitEnd(RegionId id, absl::Time deadline) ABSL_LOCKS_EXCLUDED(mu_);
 

@@ -50,10 +50,17 @@ NameVersion::NameVersion(std::shared_ptr<RegionCache> regions, NameTerms terms, 
                          std::function<void(const std::string&)> on_revoked)
     : regions_(std::move(regions)),
       terms_(std::move(terms)),
-      domains_(std::move(domains)),
-      on_revoked_(std::move(on_revoked)) {}
+      on_revoked_(std::move(on_revoked)),
+      domains_(std::move(domains)) {}
 
 NameVersion::~NameVersion() = default;
+
+NameVersion::Domains NameVersion::domains() const {
+  absl::MutexLock lock(&mu_);
+  Domains alive = domains_;
+  std::erase_if(alive, [](const auto& domain) { return !domain->device().CheckAlive().ok(); });
+  return alive.empty() ? domains_ : alive;
+}
 
 std::vector<const NamePart*> NameVersion::parts() const {
   std::vector<const NamePart*> all;
@@ -66,12 +73,12 @@ std::vector<const NamePart*> NameVersion::parts() const {
 NameInfo NameVersion::Describe() const {
   NameInfo info{.terms = terms_};
   for (const NamePart* part : parts()) info.parts.push_back(part->terms());
-  for (const auto& domain : domains_) info.devices.push_back(domain->device().name());
+  for (const auto& domain : domains()) info.devices.push_back(domain->device().name());
   return info;
 }
 
 absl::StatusOr<uint32_t> NameVersion::Add(std::unique_ptr<NamePart> part) {
-  RETURN_IF_ERROR(part->Register(*regions_, terms_.access, terms_.relaxed, domains_, AsOwner()));
+  RETURN_IF_ERROR(part->Register(*regions_, terms_.access, terms_.relaxed, domains(), AsOwner()));
   absl::MutexLock lock(&mu_);
   if (sealed_) {
     return Error(Reason::kInvalid, "%s has been committed; add parts before that", terms_.name);
@@ -119,7 +126,7 @@ absl::StatusOr<std::unique_ptr<NameVersion::StampPage>> NameVersion::MakeStamp(u
   ASSIGN_OR_RETURN(
       stamp->lease,
       regions_->Acquire(source, {.length = sizeof(StampPage::Words), .access = kRemoteRead},
-                        domains_, AsOwner()));
+                        domains(), AsOwner()));
   return stamp;
 }
 
@@ -138,9 +145,19 @@ void NameVersion::RevokeParts(const std::string& why) {
   regions_->Revoke(ids, why, absl::Now()).IgnoreError();
 }
 
-void NameVersion::NoteRevoked(const Lease& /*lease*/, const std::string& why) {
+void NameVersion::NoteRevoked(const Lease& /*lease*/, const Revocation& cause) {
   absl::MutexLock lock(&mu_);
-  why_revoked_ = why;
+  why_revoked_ = cause.why;
+}
+
+// A domain keeps its NIC open, which holds up the removal.
+void NameVersion::NotePlacementLost(const Lease& /*lease*/, const Region& region,
+                                    const Revocation& /*cause*/) {
+  Domains before;  // It may be a domain's last owner, so it outlives the lock.
+  absl::MutexLock lock(&mu_);
+  before = domains_;
+  if (before.size() == 1) return;
+  std::erase_if(domains_, [&](const auto& domain) { return region.IsOn(domain->device()); });
 }
 
 // A name has no operations, but this is where a revocation lets its holders block.

@@ -57,7 +57,8 @@ class NameVersion : public LeaseHolder, public std::enable_shared_from_this<Name
   ~NameVersion() override;
 
   const NameTerms& terms() const { return terms_; }
-  const Domains& domains() const { return domains_; }
+  // Without those whose NICs have been lost, unless that is all of them.
+  Domains domains() const ABSL_LOCKS_EXCLUDED(mu_);
   Tenant& tenant() const { return regions_->tenant(); }
   // They last as long as the version.
   std::vector<const NamePart*> parts() const ABSL_LOCKS_EXCLUDED(mu_);
@@ -75,8 +76,11 @@ class NameVersion : public LeaseHolder, public std::enable_shared_from_this<Name
   // Ends every lease on the parts. May block.
   void RevokeParts(const std::string& why);
 
-  void NoteRevoked(const Lease& lease, const std::string& why) override ABSL_LOCKS_EXCLUDED(mu_);
+  void NoteRevoked(const Lease& lease, const Revocation& cause) override ABSL_LOCKS_EXCLUDED(mu_);
   void EndRevokedOperations() override ABSL_LOCKS_EXCLUDED(mu_);
+  bool SurvivesDeviceLoss() const override { return true; }
+  void NotePlacementLost(const Lease& lease, const Region& region, const Revocation& cause) override
+      ABSL_LOCKS_EXCLUDED(mu_);
 
  private:
   struct StampPage;
@@ -86,10 +90,10 @@ class NameVersion : public LeaseHolder, public std::enable_shared_from_this<Name
 
   const std::shared_ptr<RegionCache> regions_;
   const NameTerms terms_;
-  const Domains domains_;
   const std::function<void(const std::string&)> on_revoked_;
 
   mutable absl::Mutex mu_;
+  Domains domains_ ABSL_GUARDED_BY(mu_);
   std::vector<std::unique_ptr<NamePart>> parts_ ABSL_GUARDED_BY(mu_);
   std::unique_ptr<StampPage> stamp_ ABSL_GUARDED_BY(mu_);
   bool sealed_ ABSL_GUARDED_BY(mu_) = false;

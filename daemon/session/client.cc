@@ -27,17 +27,17 @@ std::shared_ptr<Quota> NewCallAllowance() {
 }  // namespace
 
 Client::Client(Host& host, std::shared_ptr<const PeerSocket> connection, Mapping status_page,
-               bool direct)
+               uint64_t features)
     : host_(host),
       connection_(std::move(connection)),
       id_(next_id++),
       token_(absl::StrFormat("%016x%016x", SecureRandom(), SecureRandom())),
       command_(ReadCommand(peer().pid)),
       since_(absl::Now()),
-      direct_(direct),
+      features_(features),
       release_calls_(NewCallAllowance()),
       waiting_calls_(NewCallAllowance()),
-      domains_(state().domains, direct),
+      domains_(state().domains, direct()),
       inbox_(tenant()),
       events_(std::move(status_page), connection_->socket.get()),
       endpoints_(host.transfers, state().tenant, id_, leases_, [this](const EndpointInfo& failed) {
@@ -149,10 +149,20 @@ void Client::Teardown() {
   TrimHeapSoon(host_);
 }
 
-void Client::NoteRevoked(const Lease& lease, const std::string& why) {
-  events_.Post({.kind = Event::Kind::kLeaseRevoked,
+void Client::NoteRevoked(const Lease& lease, const Revocation& cause) {
+  PostRevocation(Event::Kind::kLeaseRevoked, lease, cause);
+}
+
+void Client::NotePlacementLost(const Lease& lease, const Region& /*region*/,
+                               const Revocation& cause) {
+  PostRevocation(Event::Kind::kPlacementLost, lease, cause);
+}
+
+void Client::PostRevocation(Event::Kind kind, const Lease& lease, const Revocation& cause) {
+  events_.Post({.kind = kind,
                 .id = lease.id(),
-                .message = why,
+                .device = cause.lost_device,
+                .message = cause.why,
                 .charge = tenant().quota().Overdraw(Resource::kLeases)});
 }
 

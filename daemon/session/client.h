@@ -18,6 +18,7 @@
 #include "daemon/session/inbox.h"
 #include "daemon/session/peer_socket.h"
 #include "daemon/transfer/client_endpoints.h"
+#include "proto/frames.h"
 
 namespace rdmareg {
 
@@ -31,7 +32,7 @@ class Client : public LeaseHolder, public std::enable_shared_from_this<Client> {
   static constexpr uint64_t kCallAllowance = 128;
 
   Client(Host& host, std::shared_ptr<const PeerSocket> connection, Mapping status_page,
-         bool direct);
+         uint64_t features);
 
   uint64_t id() const { return id_; }
   const std::string& token() const { return token_; }
@@ -39,7 +40,7 @@ class Client : public LeaseHolder, public std::enable_shared_from_this<Client> {
   const std::string& directory() const { return connection_->directory; }
   const std::string& command() const { return command_; }
   absl::Time since() const { return since_; }
-  bool direct() const { return direct_; }
+  bool direct() const { return (features_ & proto::kFeatureDirect) != 0; }
   bool ended() const { return ended_; }
 
   Host& host() const { return host_; }
@@ -73,10 +74,16 @@ class Client : public LeaseHolder, public std::enable_shared_from_this<Client> {
   // After Disconnect: ends the client's operations, then its leases. Blocks until that is done.
   void Teardown();
 
-  void NoteRevoked(const Lease& lease, const std::string& why) override;
+  void NoteRevoked(const Lease& lease, const Revocation& cause) override;
   void EndRevokedOperations() override;
+  bool SurvivesDeviceLoss() const override {
+    return (features_ & proto::kFeaturePlacementLoss) != 0;
+  }
+  void NotePlacementLost(const Lease& lease, const Region& region,
+                         const Revocation& cause) override;
 
  private:
+  void PostRevocation(Event::Kind kind, const Lease& lease, const Revocation& cause);
   void ReleaseQueued() ABSL_LOCKS_EXCLUDED(mu_);
 
   Host& host_;
@@ -85,7 +92,7 @@ class Client : public LeaseHolder, public std::enable_shared_from_this<Client> {
   const std::string token_;
   const std::string command_;
   const absl::Time since_;
-  const bool direct_;
+  const uint64_t features_;
   const std::shared_ptr<Quota> release_calls_;
   const std::shared_ptr<Quota> waiting_calls_;
 

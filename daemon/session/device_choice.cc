@@ -95,6 +95,7 @@ absl::StatusOr<std::vector<std::shared_ptr<Domain>>> ChooseDomains(
     devices.push_back(able != open.end() ? *able : open.front());
   }
 
+  if (client.host().devices.devices().size() > 1) client.state().regions->ExpectSeveralDevices();
   std::vector<std::shared_ptr<Domain>> domains;
   for (const std::shared_ptr<Device>& device : devices) {
     ASSIGN_OR_RETURN(domains.emplace_back(), client.domains().On(*device));

@@ -19,7 +19,7 @@ EventQueue::EventQueue(Mapping status_page, int socket)
 void EventQueue::Post(Event event) {
   {
     absl::MutexLock lock(&mu_);
-    if (event.kind == Event::Kind::kLeaseRevoked) {
+    if (event.is_revocation()) {
       ++page().generation;
     } else if (ordinary_ > kCapacity) {
       return;
@@ -38,7 +38,7 @@ EventQueue::Taken EventQueue::Take(size_t most) {
   Taken taken;
   absl::MutexLock lock(&mu_);
   while (!events_.empty() && taken.events.size() < most) {
-    if (events_.front().kind != Event::Kind::kLeaseRevoked) --ordinary_;
+    if (!events_.front().is_revocation()) --ordinary_;
     taken.events.push_back(std::move(events_.front()));
     events_.pop_front();
   }

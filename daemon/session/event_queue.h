@@ -26,7 +26,10 @@ struct Event {
     kDeviceFailed = 7,
     kEndpointFailed = 8,
     kEventsLost = 9,
+    kPlacementLost = 10,
   };
+
+  bool is_revocation() const { return kind == Kind::kLeaseRevoked || kind == Kind::kPlacementLost; }
 
   Kind kind{};
   uint64_t id = 0;

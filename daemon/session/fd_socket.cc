@@ -20,7 +20,8 @@ namespace rdmareg {
 namespace {
 
 constexpr std::chrono::seconds kHandshakeLimit(10);
-constexpr uint64_t kFeatures = proto::kFeatureDirect | proto::kFeatureReleaseFrames;
+constexpr uint64_t kFeatures =
+    proto::kFeatureDirect | proto::kFeatureReleaseFrames | proto::kFeaturePlacementLoss;
 
 class FdSocket : public EventLoop::Watcher, public std::enable_shared_from_this<FdSocket> {
  public:
@@ -105,12 +106,12 @@ class FdSocket : public EventLoop::Watcher, public std::enable_shared_from_this<
     }
 
     ASSIGN_OR_RETURN(PublishedPage page, PublishedPage::Create("rdmareg-status"));
+    features_ = hello.features & kFeatures;
     client_ = DestroyedOnWorker(
-        tenant(), std::make_unique<Client>(host_, connection_, std::move(page.mapping), direct));
+        tenant(), std::make_unique<Client>(host_, connection_, std::move(page.mapping), features_));
     host_.clients.Add(client_);
     CancelTimer();
 
-    features_ = hello.features & kFeatures;
     proto::Welcome welcome{.protocol = protocol,
                            .features = features_,
                            .epoch = host_.epoch,

@@ -33,15 +33,6 @@ std::optional<Event::Kind> KindForClients(DeviceEvent::Kind kind) {
   return std::nullopt;
 }
 
-void RevokeRegionsOn(RegionCache& cache, const DeviceEvent& loss) {
-  std::vector<RegionId> ids;
-  for (const RegionCache::Listing& listing : cache.ListRegions()) {
-    if (listing.region->IsOn(*loss.device)) ids.push_back(listing.region->id());
-  }
-  // Nobody awaits the result, and a region that will not go is logged.
-  cache.Revoke(ids, loss.what, absl::Now()).IgnoreError();
-}
-
 }  // namespace
 
 void HandleDeviceEvent(Host& host, const DeviceEvent& event) {
@@ -61,7 +52,7 @@ void HandleDeviceEvent(Host& host, const DeviceEvent& event) {
   if (!lost) return;
   for (const std::shared_ptr<TenantState>& state : host.tenants.All()) {
     state->tenant->workers().PostRelease(
-        [state, event] { RevokeRegionsOn(*state->regions, event); });
+        [state, event] { state->regions->LoseDevice(*event.device, event.what); });
   }
 }
 

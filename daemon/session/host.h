@@ -60,7 +60,7 @@ struct Host {
 };
 
 // Logs the event and tells the clients that may use its device. If the device is lost, each
-// tenant's workers revoke its regions there. Never blocks.
+// tenant's workers end its regions there. Never blocks.
 void HandleDeviceEvent(Host& host, const DeviceEvent& event);
 
 // Has the free pages of the heap returned to the kernel, which malloc does only for those at its

@@ -77,3 +77,25 @@ def test_a_nic_that_appears_is_picked_up_and_can_go_while_in_use(start_daemon):
         with pytest.raises(rdmareg.Error) as failure:
             lease.segments()
         assert failure.value.reason == "revoked"
+
+
+def test_a_lease_and_a_name_on_two_nics_are_charged_once_and_outlive_one(start_daemon, peer):
+    import rdmareg
+
+    size, both = 2 << 20, ["rxe0", "rxe1"]
+    with rdmareg.connect(str(start_daemon(devices=()).client_dir)) as client:
+        subprocess.run("rdma link add rxe1 type rxe netdev rdma1".split(), check=True)
+        try:
+            wait_until(lambda: "rxe1" in devices(client), "rxe1 to be picked up")
+            leases = [client.allocate(size, "w", devices=both),
+                      client.create("table", size, access="w", devices=both)]
+            leases[1].commit()
+            assert client.quota()["host_bytes"].used == 2 * size
+        finally:
+            subprocess.run("rdma link delete rxe1".split(), check=True, timeout=DEADLINE)
+        with peer.pair(client.endpoint()):
+            for lease in leases:
+                (segment,) = lease.segments("rxe0")
+                peer.write(segment.address, segment.rkey, b"still here")
+                assert lease.memory[:10] == b"still here" and list(lease.regions) == ["rxe0"]
+        client.remove("table")

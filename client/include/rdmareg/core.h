@@ -283,6 +283,8 @@ RDMAREG_API rdmareg_reason rdmareg_flush(rdmareg_client* client);
 /* Events */
 
 enum {
+  /* `device` is the NIC whose loss ended the lease. It is empty for any other cause, such as the
+   * operator. */
   RDMAREG_EVENT_LEASE_REVOKED = 1,
   RDMAREG_EVENT_PORT_DOWN = 2,
   RDMAREG_EVENT_PORT_UP = 3,
@@ -292,6 +294,8 @@ enum {
   RDMAREG_EVENT_DEVICE_FAILED = 7,
   RDMAREG_EVENT_ENDPOINT_FAILED = 8,
   RDMAREG_EVENT_EVENTS_LOST = 9,
+  /* The lease's keys on `device` died with that NIC. Its keys on the others still work. */
+  RDMAREG_EVENT_PLACEMENT_LOST = 10,
   /* Kinds from 1000 on come from the library. */
   RDMAREG_EVENT_DISCONNECTED = 1000, /* All keys are dead: see rdmareg_reconnect. */
   RDMAREG_EVENT_RECONNECTED = 1001   /* `id` is the epoch. Peers need the new keys. */

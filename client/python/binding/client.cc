@@ -123,6 +123,7 @@ Ref EventOf(const Client::Event& event) {
                                                {RDMAREG_EVENT_DEVICE_FAILED, "device_failed"},
                                                {RDMAREG_EVENT_ENDPOINT_FAILED, "endpoint_failed"},
                                                {RDMAREG_EVENT_EVENTS_LOST, "events_lost"},
+                                               {RDMAREG_EVENT_PLACEMENT_LOST, "placement_lost"},
                                                {RDMAREG_EVENT_DISCONNECTED, "disconnected"},
                                                {RDMAREG_EVENT_RECONNECTED, "reconnected"}});
   return Make("Event", {{"kind", kind},

@@ -195,7 +195,7 @@ TEST_F(RegionCacheTest, ALeaseInUseIsBusyOrReleasedAfterItsLastOperation) {
 TEST_F(RegionCacheTest, ARevocationTellsTheHolderAndEndsItsOperationsBeforeTheKey) {
   struct Holder : LeaseHolder {
     explicit Holder(SoftDevice& device) : nic(device) {}
-    void NoteRevoked(const Lease& /*lease*/, const std::string& why) override { Note(why); }
+    void NoteRevoked(const Lease& /*lease*/, const Revocation& cause) override { Note(cause.why); }
     void EndRevokedOperations() override { Note("end"); }
     void Note(const std::string& step) { steps += step + std::to_string(nic.keys().size()); }
 

@@ -123,3 +123,20 @@ def test_a_lost_device_revokes_only_its_leases(start_daemon, connect, buffer, tm
     assert (pb.Event.KIND_DEVICE_FAILED, 0) in events
     assert [i for kind, i in events if kind == pb.Event.KIND_LEASE_REVOKED] == [lost.id]
     assert wire.register(buffer, 0, PAGE).placements == kept.placements
+
+
+def test_a_client_that_knows_no_placement_loss_loses_the_whole_lease(start_daemon, connect, buffer,
+                                                                     tmp_path):
+    daemon = start_daemon(devices=[f"soft:faults={tmp_path}", "soft"])
+    old, new = connect(daemon), connect(daemon, features=1 << 2)
+    leases = [wire.register(buffer, 0, PAGE, devices=["soft0", "soft1"]) for wire in (old, new)]
+
+    (tmp_path / "fatal").touch()
+    daemon.wait_for(regions=1, leases=1)
+
+    kinds = (pb.Event.KIND_LEASE_REVOKED, pb.Event.KIND_PLACEMENT_LOST)
+    for wire, lease, kind in zip((old, new), leases, kinds):
+        taken = wire.call("TakeEvents")
+        assert [(e.kind, e.id, e.device) for e in taken.events if e.id] == [
+            (kind, lease.id, "soft0")]
+        assert taken.generation == 1
