@@ -20,6 +20,7 @@ class Cuda final : public Runtime {
 #define BIND(name, type) library.Bind(cuda_.name, #name);
     RDMAREG_SHARED_CALLS(BIND_SHARED)
     RDMAREG_CUDA_CALLS(BIND)
+    RDMAREG_CUDA_13_CALLS(BIND)
 #undef BIND_SHARED
 #undef BIND
   }
@@ -107,7 +108,14 @@ class Cuda final : public Runtime {
   Bar1 Bar1Of(int gpu) const override { return NvidiaBar1(PciAddress(gpu)); }
 
   Status CanExport(int gpu) const override {
-    if (Attribute(gpu, api::kCudaDmabuf) != 0) return {};
+    if (Attribute(gpu, api::kCudaDmabuf) != 0) {
+      if (!NeedsFlush(gpu) ||
+          (Attribute(gpu, api::kCudaFlushOptions) & api::kCudaFlushFromHost) != 0)
+        return {};
+      return Fail(Reason::kUnsupported,
+                  "this GPU sees a NIC's writes only after a flush, which its driver does not "
+                  "offer to the host");
+    }
     if (const auto have = version(); have < kFirstWithDmabuf) {
       return Fail(Reason::kUnsupported,
                   "the NVIDIA driver (CUDA %d.%d) is too old to export dma-bufs; install 515 "
@@ -120,8 +128,7 @@ class Cuda final : public Runtime {
   }
 
   bool NeedsFlush(int gpu) const override {
-    return Attribute(gpu, api::kCudaWriteOrdering) < api::kCudaOrderedForOwner &&
-           (Attribute(gpu, api::kCudaFlushOptions) & api::kCudaFlushFromHost) != 0;
+    return Attribute(gpu, api::kCudaWriteOrdering) < api::kCudaOrderedForOwner;
   }
 
   bool MarksRdmaMemory(int gpu) const override { return Attribute(gpu, api::kCudaVmmRdma) != 0; }
@@ -145,6 +152,27 @@ class Cuda final : public Runtime {
 
   api::Code QueueCopy(Address to, Address from, uint64_t length, api::Handle stream) override {
     return cuda_.cuMemcpyAsync(to, from, length, stream);
+  }
+
+  api::Code QueueCopies(Address to, Address from, std::span<const rdmareg_range> ranges,
+                        api::Handle stream) override {
+    if (ranges.size() < 2 || version().first < 13)
+      return Runtime::QueueCopies(to, from, ranges, stream);
+    std::vector<Address> targets;
+    std::vector<Address> sources;
+    std::vector<size_t> lengths;
+    for (const auto& [offset, length] : ranges) {
+      targets.push_back(to + offset);
+      sources.push_back(from + offset);
+      lengths.push_back(length);
+    }
+    api::CopyAttributes attributes{.source_order = api::kCudaCopyInStreamOrder};
+    size_t from_first = 0;
+    const api::Code code =
+        cuda_.cuMemcpyBatchAsync_v2(targets.data(), sources.data(), lengths.data(), ranges.size(),
+                                    &attributes, &from_first, 1, stream);
+    // The driver does not batch every kind of memory, and copying a range twice does no harm.
+    return code == api::kSuccess ? code : Runtime::QueueCopies(to, from, ranges, stream);
   }
 
   api::Code EnablePeer(const Context& peer) override {

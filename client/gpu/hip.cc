@@ -80,13 +80,14 @@ class Hip final : public Runtime {
   }
 
   Status CanExport(int gpu) const override {
+    const auto [major, minor] = version();
     bool supported = false;
-    if (hip_.hsa_system_get_info(api::kHsaDmabuf, &supported) == api::kSuccess && supported) {
+    if (version() >= std::pair{6, 2} &&
+        hip_.hsa_system_get_info(api::kHsaDmabuf, &supported) == api::kSuccess && supported) {
       return {};
     }
-    const auto [major, minor] = version();
     return Fail(Reason::kUnsupported,
-                "ROCm %d.%d exports no dma-bufs here; that takes ROCm 6, an amdgpu driver of its "
+                "ROCm %d.%d exports no dma-bufs here; that takes ROCm 6.2, an amdgpu driver of its "
                 "age, and a kernel with CONFIG_DMABUF_MOVE_NOTIFY and CONFIG_PCI_P2PDMA",
                 major, minor);
   }
@@ -98,6 +99,12 @@ class Hip final : public Runtime {
   bool MarksRdmaMemory(int gpu) const override { return false; }
 
   Result<Dmabuf> Export(Address start, uint64_t length) override {
+    // ROCr has no region on record for such memory, and its export follows that null pointer.
+    api::PointerInfo info{.size = sizeof info};
+    if (hip_.hsa_amd_pointer_info(start, AsAddress(&info), 0, nullptr, 0) == api::kSuccess &&
+        info.type == api::kHsaPointerIpc) {
+      return Fail(Reason::kUnsupported, "ROCm cannot export memory that was opened by IPC handle");
+    }
     // This gives the whole block around the range. HIP's own call drops the offset into it.
     int fd = -1;
     uint64_t offset = 0;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cctype>
+#include <cstdlib>
 
 namespace rdmareg::client::gpu {
 namespace {
@@ -26,16 +27,20 @@ Runtime* IfLoaded(Vendor vendor) {
   return library ? Publish(vendor, *library) : nullptr;
 }
 
+// Only one copy of ROCm can open the GPUs, so a framework that brings its own must get to name it.
+Result<Library> LoadHip() {
+  const char* const named = secure_getenv("RDMAREG_HIP_LIBRARY");
+  if (named != nullptr && *named != '\0') return Library::Load({named});
+  return Library::Load({"libamdhip64.so.7", "libamdhip64.so.6", "/opt/rocm/lib/libamdhip64.so"});
+}
+
 Result<Runtime*> Load(Vendor vendor) {
   if (Runtime* const loaded = IfLoaded(vendor)) return loaded;
   const bool cuda = vendor == Vendor::kCuda;
-  const Result<Library> library =
-      cuda
-          ? Library::Load({"libcuda.so.1"})
-          : Library::Load({"libamdhip64.so.7", "libamdhip64.so.6", "/opt/rocm/lib/libamdhip64.so"});
+  const Result<Library> library = cuda ? Library::Load({"libcuda.so.1"}) : LoadHip();
   if (library.ok()) return Publish(vendor, *library);
   return Fail(Reason::kGpu, "no %s (%s); install it, or let this container see it",
-              cuda ? "NVIDIA driver" : "ROCm 6 or later", library.status().message().c_str());
+              cuda ? "NVIDIA driver" : "ROCm 6.2 or later", library.status().message().c_str());
 }
 
 }  // namespace
@@ -88,11 +93,30 @@ std::string Runtime::PciAddress(int gpu) const {
   return text;
 }
 
+api::Code Runtime::QueueCopies(Address to, Address from, std::span<const rdmareg_range> ranges,
+                               api::Handle stream) {
+  for (const auto& [offset, length] : ranges) {
+    const api::Code code = QueueCopy(to + offset, from + offset, length, stream);
+    if (code != api::kSuccess) return code;
+  }
+  return api::kSuccess;
+}
+
 Result<Scope> Scope::Enter(const Context& context) {
   Runtime& runtime = context.runtime();
   int previous = 0;
   RDMAREG_TRY(runtime.Check(runtime.Enter(context, previous), "switch to the GPU"));
   return Scope(&runtime, previous);
+}
+
+Scope::Scope(Runtime* runtime, int previous) : runtime_(runtime), previous_(previous) {
+  runtime_->Succeeded(runtime_->calls().SwapCaptureMode(&capture_mode_));
+}
+
+Scope::~Scope() {
+  if (runtime_ == nullptr) return;
+  runtime_->Succeeded(runtime_->calls().SwapCaptureMode(&capture_mode_));
+  runtime_->Leave(previous_);
 }
 
 }  // namespace rdmareg::client::gpu

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -138,6 +139,9 @@ class Runtime {
   virtual Result<Dmabuf> Export(Address start, uint64_t length) = 0;
   virtual api::Code Flush() = 0;
   virtual api::Code QueueCopy(Address to, Address from, uint64_t length, api::Handle stream) = 0;
+  // Each range counts from both `to` and `from`. They must not overlap or be empty.
+  virtual api::Code QueueCopies(Address to, Address from, std::span<const rdmareg_range> ranges,
+                                api::Handle stream);
   virtual api::Code EnablePeer(const Context& peer) = 0;
   virtual api::Code Import(api::Physical* physical, int shareable_fd) = 0;
 
@@ -163,22 +167,25 @@ class Runtime {
 std::unique_ptr<Runtime> MakeCudaRuntime(const Library& library);
 std::unique_ptr<Runtime> MakeHipRuntime(const Library& library);
 
-// Makes a context this thread's current one, and then the previous one again.
+// Makes a context this thread's current one, and then the previous one again. Meanwhile the thread
+// is in relaxed capture mode. Otherwise a query, an allocation or a free of ours would break the
+// capture of a graph on any thread.
 class Scope {
  public:
   static Result<Scope> Enter(const Context& context);
 
   Scope(Scope&& other) noexcept
-      : runtime_(std::exchange(other.runtime_, nullptr)), previous_(other.previous_) {}
-  ~Scope() {
-    if (runtime_ != nullptr) runtime_->Leave(previous_);
-  }
+      : runtime_(std::exchange(other.runtime_, nullptr)),
+        previous_(other.previous_),
+        capture_mode_(other.capture_mode_) {}
+  ~Scope();
 
  private:
-  Scope(Runtime* runtime, int previous) : runtime_(runtime), previous_(previous) {}
+  Scope(Runtime* runtime, int previous);
 
   Runtime* runtime_;
   int previous_;
+  int capture_mode_ = api::kCaptureRelaxed;  // The one that is not in force.
 };
 
 // Makes one of the shared calls in a context: Call(context, "free", &api::SharedCalls::Free, p).

@@ -97,6 +97,11 @@ Result<IpcRange> IpcRange::Of(Address start, uint64_t length) {
                 start);
   }
   RDMAREG_TRY(Span::Cover(*found, start, length).status());
+  if (found->context.runtime().BlocksAround(start, length)) {
+    return Fail(Reason::kUnsupported,
+                "memory from a stream-ordered pool, such as PyTorch's cudaMallocAsync backend, has "
+                "no IPC handle; copy it into a named buffer, or use the default allocator");
+  }
   IpcRange range{.gpu = found->context.gpu, .offset = start - found->base};
   RDMAREG_TRY(
       Call(found->context, "make an IPC handle", &Calls::IpcGet, &range.handle, found->base));

@@ -32,10 +32,11 @@ Result<Span> Span::Cover(const Allocation& first, Address start, uint64_t length
   return span;
 }
 
-void Span::Widen(const std::function<bool(uint64_t)>& taken) {
-  const auto wanted = [&, base = first_.reserved_base, size = first_.reserved_size](Address at) {
-    const std::optional<Allocation> chunk = at - base < size ? Neighbour(at) : std::nullopt;
-    return chunk && !taken(chunk->id) ? chunk : std::nullopt;
+void Span::Widen(uint64_t most, const std::function<bool(uint64_t)>& taken) {
+  const auto wanted = [&, base = first_.reserved_base,
+                       reserved = first_.reserved_size](Address at) {
+    const std::optional<Allocation> chunk = at - base < reserved ? Neighbour(at) : std::nullopt;
+    return chunk && size() + chunk->size <= most && !taken(chunk->id) ? chunk : std::nullopt;
   };
   while (const auto next = wanted(pieces_.back().end)) pieces_.push_back({next->end(), next->id});
   std::vector<Piece> before;

@@ -21,8 +21,9 @@ class Span {
   // the allocation.
   static Result<Span> Cover(const Allocation& first, Address start, uint64_t length);
 
-  // Adds the chunks on both sides, up to a gap, the reservation's end or a chunk that is `taken`.
-  void Widen(const std::function<bool(uint64_t id)>& taken);
+  // Adds the chunks on both sides, up to a gap, the reservation's end or a chunk that is `taken`,
+  // while the span stays within `most` bytes.
+  void Widen(uint64_t most, const std::function<bool(uint64_t id)>& taken);
 
   // Whether these addresses, which are within the span, hold what they held when it was made.
   bool Unchanged(Address start, uint64_t length) const {

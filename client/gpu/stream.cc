@@ -90,6 +90,15 @@ Status AwaitStream(const Context& context, api::Handle stream, Deadline deadline
                     : Poll(context, query, stream, deadline, interrupt);
 }
 
+// Synchronising the context would break any thread's capture of a graph, whatever our mode. Freeing
+// memory waits for the same work, and is allowed in relaxed mode.
+void AwaitAllWork(const Context& context) {
+  Address scrap = 0;
+  static_cast<void>(Call(context, "allocate", &Calls::Allocate, &scrap, 1).ok()
+                        ? Call(context, "free", &Calls::Free, scrap)
+                        : Call(context, "finish its work", &Calls::Synchronize));
+}
+
 Status PendingWork::Await(std::optional<Context> context, Deadline deadline) const {
   if (empty()) return {};
   if (!context) {

@@ -60,6 +60,9 @@ Status AwaitEvent(const Context& context, api::Handle event, Deadline deadline,
 Status AwaitStream(const Context& context, api::Handle stream, Deadline deadline,
                    InterruptPoll* interrupt = nullptr);
 
+// Waits, with no limit, for the work on all of the context's streams.
+void AwaitAllWork(const Context& context);
+
 // The program's GPU work that has to finish before memory is touched, as the C ABI names it.
 struct PendingWork {
   bool empty() const { return stream == nullptr && event == nullptr; }

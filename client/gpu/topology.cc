@@ -49,7 +49,10 @@ Result<std::string> Uuid(const Gpu& gpu) {
   RDMAREG_TRY(gpu.runtime->Check(gpu.runtime->calls().DeviceUuid(&uuid, gpu.ordinal),
                                  "read the GPU's UUID"));
   std::string text = "GPU-";
-  // AMD's is text already.
+  // AMD's is text already, and "XX" for every GPU that has no id.
+  if (gpu.runtime->vendor() == Vendor::kHip && uuid.bytes[0] == 'X') {
+    return text + "XX-" + gpu.runtime->PciAddress(gpu.ordinal);
+  }
   if (std::ranges::all_of(uuid.bytes, [](uint8_t byte) { return std::isxdigit(byte) != 0; })) {
     return text.append(std::begin(uuid.bytes), std::end(uuid.bytes));
   }

@@ -46,6 +46,19 @@ struct AccessRule {
   int protection;
 };
 
+struct CopyAttributes {
+  int source_order;
+  Location source_hint;
+  Location target_hint;
+  unsigned flags;
+};
+
+// The start of HSA's, which fills in no more than `size` bytes.
+struct PointerInfo {
+  uint32_t size;
+  int type;
+};
+
 struct Bar1Memory {
   uint64_t total;
   uint64_t free;
@@ -78,6 +91,7 @@ struct Bar1Memory {
   X(kRegisterPortable, CU_MEMHOSTREGISTER_PORTABLE, hipHostRegisterPortable, 1) \
   X(kRegisterMapped, CU_MEMHOSTREGISTER_DEVICEMAP, hipHostRegisterMapped, 2) \
   X(kStreamNonBlocking, CU_STREAM_NON_BLOCKING, hipStreamNonBlocking, 1) \
+  X(kCaptureRelaxed, CU_STREAM_CAPTURE_MODE_RELAXED, hipStreamCaptureModeRelaxed, 2) \
   X(kEventNoTiming, CU_EVENT_DISABLE_TIMING, hipEventDisableTiming, 2) \
   X(kAllocationPinned, CU_MEM_ALLOCATION_TYPE_PINNED, hipMemAllocationTypePinned, 1) \
   X(kHandleFd, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, hipMemHandleTypePosixFileDescriptor, 1) \
@@ -105,10 +119,14 @@ struct Bar1Memory {
   X(kCudaFlushToOwner, CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER, 100) \
   X(kCudaRangeDmabuf, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 1)
 
+#define RDMAREG_CUDA_13_CONSTANTS(X) \
+  X(kCudaCopyInStreamOrder, CU_MEMCPY_SRC_ACCESS_ORDER_STREAM, 1)
+
 #define RDMAREG_HIP_CONSTANTS(X) \
   X(kHipCopyDefault, hipMemcpyDefault, 4) \
   X(kHsaVersion, HSA_SYSTEM_INFO_VERSION_MAJOR, 0) \
   X(kHsaDmabuf, HSA_AMD_SYSTEM_INFO_DMABUF_SUPPORTED, 0x204) \
+  X(kHsaPointerIpc, HSA_EXT_POINTER_TYPE_IPC, 4) \
   X(kHsaLinkXgmi, HSA_AMD_LINK_INFO_TYPE_XGMI, 4) \
   X(kHsaOutOfResources, HSA_STATUS_ERROR_OUT_OF_RESOURCES, 0x1008)
 
@@ -141,6 +159,8 @@ struct Bar1Memory {
   X(HostDevicePointer, cuMemHostGetDevicePointer_v2, hipHostGetDevicePointer, \
     Code(Address*, void*, unsigned)) \
   X(Synchronize, cuCtxSynchronize, hipDeviceSynchronize, Code()) \
+  X(SwapCaptureMode, cuThreadExchangeStreamCaptureMode, hipThreadExchangeStreamCaptureMode, \
+    Code(int*)) \
   X(StreamCreate, cuStreamCreate, hipStreamCreateWithFlags, Code(Handle*, unsigned)) \
   X(StreamDestroy, cuStreamDestroy_v2, hipStreamDestroy, Code(Handle)) \
   X(StreamQuery, cuStreamQuery, hipStreamQuery, Code(Handle)) \
@@ -184,6 +204,10 @@ struct Bar1Memory {
   X(cuMemGetHandleForAddressRange, Code(void*, Address, size_t, int, uint64_t)) \
   X(cuFlushGPUDirectRDMAWrites, Code(int, int))
 
+#define RDMAREG_CUDA_13_CALLS(X) \
+  X(cuMemcpyBatchAsync_v2, \
+    Code(Address*, Address*, size_t*, size_t, CopyAttributes*, size_t*, size_t, Handle))
+
 #define RDMAREG_HIP_CALLS(X) \
   X(hipGetErrorName, const char*(Code)) \
   X(hipGetLastError, Code()) \
@@ -194,6 +218,7 @@ struct Bar1Memory {
   X(hipMemGetAccess, Code(uint64_t*, const Location*, Address)) \
   X(hipMemcpyAsync, Code(Address, Address, size_t, int, Handle)) \
   X(hsa_system_get_info, Code(int, void*)) \
+  X(hsa_amd_pointer_info, Code(Address, Address, Address, uint32_t*, Address)) \
   X(hsa_amd_portable_export_dmabuf, Code(Address, size_t, int*, uint64_t*))
 
 #define RDMAREG_NVML_CALLS(X) \
@@ -212,6 +237,7 @@ inline constexpr Code kMissingCall = -1;
 #define RDMAREG_CONSTANT(name, vendor, value) inline constexpr int name = value;
 RDMAREG_SHARED_CONSTANTS(RDMAREG_SHARED_CONSTANT)
 RDMAREG_CUDA_CONSTANTS(RDMAREG_CONSTANT)
+RDMAREG_CUDA_13_CONSTANTS(RDMAREG_CONSTANT)
 RDMAREG_HIP_CONSTANTS(RDMAREG_CONSTANT)
 RDMAREG_NVML_CONSTANTS(RDMAREG_CONSTANT)
 #undef RDMAREG_SHARED_CONSTANT
@@ -224,6 +250,7 @@ struct SharedCalls {
 };
 struct CudaCalls {
   RDMAREG_CUDA_CALLS(RDMAREG_CALL)
+  RDMAREG_CUDA_13_CALLS(RDMAREG_CALL)
 };
 struct HipCalls {
   RDMAREG_HIP_CALLS(RDMAREG_CALL)

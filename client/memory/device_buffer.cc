@@ -1,5 +1,6 @@
 #include "client/memory/device_buffer.h"
 
+#include <algorithm>
 #include <cinttypes>
 #include <utility>
 
@@ -13,11 +14,13 @@ using Exported = Result<std::shared_ptr<Buffer>>;
 
 class ExportedSpan final : public DeviceBuffer {
  public:
-  // `exported` is the address that was asked for in making `dmabuf`.
-  ExportedSpan(Span span, std::shared_ptr<const Dmabuf> dmabuf, Address exported)
+  // `exported` is the address that was asked for in making `dmabuf`. The buffer leaves out the
+  // span's bytes before that, and those from `end` on.
+  ExportedSpan(Span span, std::shared_ptr<const Dmabuf> dmabuf, Address exported,
+               Address end = UINT64_MAX)
       : DeviceBuffer(span.context()), span_(std::move(span)), dmabuf_(std::move(dmabuf)) {
-    address = span_.base();
-    size = span_.size();
+    address = std::max(span_.base(), exported);
+    size = std::min(span_.base() + span_.size(), end) - address;
     fd_offset = dmabuf_->offset + (address - exported);
     lookup = Lookup::kChecked;
     remappable = span_.kind() == gpu::Allocation::Kind::kChunk;
@@ -59,26 +62,33 @@ Status DeviceBuffer::Flush() const {
   return context->runtime().Check(context->runtime().Flush(), "flush the NIC's writes");
 }
 
-Exported Exporter::Export(const Span& span) {
+Exported Exporter::Export(const Span& span, Address start, uint64_t length, uint64_t reach) {
   const gpu::Context& context = span.context();
   gpu::Runtime& runtime = context.runtime();
   RDMAREG_TRY(runtime.CanExport(context.gpu.ordinal));
   RDMAREG_ASSIGN(const gpu::Scope scope, gpu::Scope::Enter(context));
-  if (span.kind() == gpu::Allocation::Kind::kChunk) return ExportChunks(span);
+  if (span.kind() == gpu::Allocation::Kind::kChunk) return ExportChunks(span, reach);
   if (const auto blocks = runtime.BlocksAround(span.base(), span.size()))
     return ExportBlocks(span, *blocks);
-  RDMAREG_ASSIGN(auto dmabuf, ExportRange(context, span.base(), span.size()));
+  Address first = span.base();
+  Address end = first + span.size();
+  // ROCm exports all of an allocation, whatever it is asked for.
+  if (runtime.vendor() == gpu::Vendor::kCuda) {
+    end = std::min(end, first + RoundUp(start + length - first, reach));
+    first += RoundDown(start - first, reach);
+  }
+  RDMAREG_ASSIGN(auto dmabuf, ExportRange(context, first, end - first));
   // Without this a blocking copy may return before its bytes have landed.
   const unsigned on = 1;
   runtime.Succeeded(
       runtime.calls().SetPointerAttribute(&on, gpu::api::kPointerSyncMemops, span.base()));
-  return std::make_shared<ExportedSpan>(span, std::move(dmabuf), span.base());
+  return std::make_shared<ExportedSpan>(span, std::move(dmabuf), first, end);
 }
 
 // A reservation may grow between registrations: each export takes only what is new.
-Exported Exporter::ExportChunks(const Span& needed) {
+Exported Exporter::ExportChunks(const Span& needed, uint64_t reach) {
   Span span = needed;
-  span.Widen([&](uint64_t id) {
+  span.Widen(reach, [&](uint64_t id) {
     const MutexLock lock(mutex_);
     const auto found = chunks_.find(id);
     return found != chunks_.end() && !found->second.expired();
@@ -114,7 +124,10 @@ Exported Exporter::ExportBlocks(const Span& span, const gpu::Blocks& blocks) {
 }
 
 Status BlameBar1(const gpu::Gpu& gpu, const Status& failure) {
-  if (failure.reason() != Reason::kExhausted) return failure;
+  if (failure.reason() != Reason::kExhausted ||
+      failure.message().find("BAR1 window of") != std::string::npos) {
+    return failure;
+  }
   const gpu::Bar1 window = gpu.runtime->Bar1Of(gpu.ordinal);
   std::string figures;
   if (window.size != 0) {
@@ -123,7 +136,7 @@ Status BlameBar1(const gpu::Gpu& gpu, const Status& failure) {
   }
   return Fail(failure.reason(),
               "%s; the likely cause is that the BAR1 window of GPU %s is full%s, even with kept "
-              "leases dropped: release leases, enable resizable BAR in the firmware, or force "
+              "leases dropped: release leases, enable resizable BAR in the firmware, or allow "
               "staging",
               failure.message().c_str(), gpu.runtime->PciAddress(gpu.ordinal).c_str(),
               figures.c_str());

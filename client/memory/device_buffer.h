@@ -31,15 +31,21 @@ class DeviceBuffer : public Buffer {
 // exports that are still in use, and does not keep them. Thread-safe.
 class Exporter {
  public:
-  // Exports the allocation around `span`, or of a VMM reservation the chunks that have not been
-  // exported yet. Unsupported means that the memory can only be staged.
-  Result<std::shared_ptr<Buffer>> Export(const gpu::Span& span);
+  // An export keeps its memory allocated and takes as much of BAR1, so its neighbours are included
+  // only up to about this size.
+  static constexpr uint64_t kUsualReach = 256 << 20;
+
+  // Exports the bytes at `start`, which `span` covers, together with neighbours that later leases
+  // may want. A `reach` of 1 leaves those out. Unsupported means that the memory can only be
+  // staged.
+  Result<std::shared_ptr<Buffer>> Export(const gpu::Span& span, gpu::Address start, uint64_t length,
+                                         uint64_t reach = kUsualReach);
 
  private:
   template <typename Key>
   using Exports = std::map<Key, std::weak_ptr<const gpu::Dmabuf>>;
 
-  Result<std::shared_ptr<Buffer>> ExportChunks(const gpu::Span& needed);
+  Result<std::shared_ptr<Buffer>> ExportChunks(const gpu::Span& needed, uint64_t reach);
   Result<std::shared_ptr<Buffer>> ExportBlocks(const gpu::Span& span, const gpu::Blocks& blocks);
 
   Mutex mutex_;

@@ -103,8 +103,9 @@ class InPlaceBuffer : public Buffer {
     keys.access = WithImplied(keys.access);
     const bool may_do_without = (keys.access & kLocalWrite) == 0;
     if (options.has(RDMAREG_LOCAL_WRITE_IF_POSSIBLE)) keys.access |= kLocalWrite;
+    const bool amd = span_ && span_->context().runtime().vendor() == gpu::Vendor::kHip;
     const unsigned ordering =
-        options.has(RDMAREG_RELAXED_ORDERING) ? IBV_ACCESS_RELAXED_ORDERING : 0;
+        options.has(RDMAREG_RELAXED_ORDERING) && !amd ? IBV_ACCESS_RELAXED_ORDERING : 0;
 
     const uintptr_t start = address + offset;
     for (const std::string& device :

@@ -32,11 +32,12 @@ Status MayStage(const RegisterOptions& options, const std::string& why, const ch
 
 }  // namespace
 
-Resolver::Resolved Resolver::Resolve(Pointer pointer, const Status& refusal, Path tried) {
+Resolver::Resolved Resolver::Resolve(Pointer pointer, const Status& refusal, Path tried,
+                                     bool last) {
   if (const std::optional<gpu::Allocation> allocation = gpu::FindAllocation(pointer.start)) {
     RDMAREG_ASSIGN(pointer.span, gpu::Span::Cover(*allocation, pointer.start, pointer.length));
   }
-  return refusal.ok() ? FirstPath(pointer) : NextPath(pointer, refusal, tried);
+  return refusal.ok() ? FirstPath(pointer) : NextPath(pointer, refusal, tried, last);
 }
 
 Resolver::Resolved Resolver::FirstPath(const Pointer& pointer) {
@@ -50,16 +51,17 @@ Resolver::Resolved Resolver::FirstPath(const Pointer& pointer) {
   if (span->kind() == Kind::kManaged) {
     return Stage(pointer, "the NIC cannot reach managed memory", "use ordinary device memory");
   }
-  Resolved exported = exporter_.Export(*span);
+  Resolved exported = exporter_.Export(*span, pointer.start, pointer.length);
   if (exported.status().reason() != Reason::kUnsupported) return exported;
   if (span->kind() == Kind::kPinnedHost) {
     return InPlaceOrStage(pointer, "the GPU driver does not export this pinned host memory",
-                          kAllocateRemedy);
+                          "let rdmareg allocate it: rdmareg.gpu.pinned_tensor, or allocate_pinned");
   }
   return InPlaceOrStage(pointer, exported.status().message(), kDoctorRemedy);
 }
 
-Resolver::Resolved Resolver::NextPath(const Pointer& pointer, const Status& refusal, Path tried) {
+Resolver::Resolved Resolver::NextPath(const Pointer& pointer, const Status& refusal, Path tried,
+                                      bool last) {
   const std::optional<gpu::Span>& span = pointer.span;
   if (!span || pointer.options.has(RDMAREG_FORCE_STAGING) || span->kind() == Kind::kManaged)
     return refusal;
@@ -70,7 +72,14 @@ Resolver::Resolved Resolver::NextPath(const Pointer& pointer, const Status& refu
   const gpu::Gpu& gpu = span->context().gpu;
   const bool used_window =
       span->kind() != Kind::kPinnedHost && gpu.runtime->CanExport(gpu.ordinal).ok();
-  return used_window ? BlameBar1(gpu, refusal) : refusal;
+  if (!used_window || tried == Path::kStaged) return refusal;
+  Status full = BlameBar1(gpu, refusal);
+  if (!last) {
+    Resolved narrow = exporter_.Export(*span, pointer.start, pointer.length, /*reach=*/1);
+    if (narrow.ok()) return narrow;
+  }
+  if (!MayStage(pointer.options, "", "").ok()) return full;
+  return Stage(pointer, "the GPU's BAR1 window seems to be full", "");
 }
 
 Resolver::Resolved Resolver::InPlaceOrStage(const Pointer& pointer, std::string why,

@@ -39,8 +39,10 @@ class Resolver {
 
   // A new buffer for the range: at best the whole allocation around it. If the NIC then refuses
   // that buffer, call it again with the `refusal` and the path last `tried`, for another path or a
-  // better explanation.
-  Result<std::shared_ptr<Buffer>> Resolve(Pointer pointer, const Status& refusal, Path tried);
+  // better explanation. After a shortage it tries a narrower export, unless this call is the
+  // `last`.
+  Result<std::shared_ptr<Buffer>> Resolve(Pointer pointer, const Status& refusal, Path tried,
+                                          bool last);
 
   // The buffers that can be found by address, so that a miss in a known allocation needs no second
   // export. They are not kept alive. A new one supersedes any that start within it.
@@ -57,7 +59,7 @@ class Resolver {
   static constexpr size_t kFirstSweep = 64;
 
   Resolved FirstPath(const Pointer& pointer);
-  Resolved NextPath(const Pointer& pointer, const Status& refusal, Path tried);
+  Resolved NextPath(const Pointer& pointer, const Status& refusal, Path tried, bool last);
   // For memory that has no descriptor that the NIC takes.
   Resolved InPlaceOrStage(const Pointer& pointer, std::string why, const char* remedy);
   Resolved Stage(const Pointer& pointer, std::string why, const char* remedy);

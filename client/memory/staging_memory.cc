@@ -2,8 +2,10 @@
 
 #include <fcntl.h>
 
+#include <algorithm>
 #include <cinttypes>
 #include <cstring>
+#include <vector>
 
 namespace rdmareg::client {
 namespace {
@@ -15,6 +17,21 @@ constexpr uint64_t kLargestShared = kSlabBytes / 4;
 // A staged byte is aligned as its original is, up to this. Atomic operations need that, and copies
 // are faster for it.
 constexpr uint64_t kAlignment = 256;
+
+// The same bytes in the fewest ranges, since the driver's cost is mostly by the range.
+std::vector<Range> Merged(std::span<const Range> ranges) {
+  std::vector<Range> sorted(ranges.begin(), ranges.end());
+  std::ranges::sort(sorted, {}, &Range::offset);
+  std::vector<Range> merged;
+  for (const auto& [offset, length] : sorted) {
+    if (!merged.empty() && offset <= merged.back().offset + merged.back().length) {
+      merged.back().length = std::max(merged.back().length, offset + length - merged.back().offset);
+    } else if (length > 0) {
+      merged.push_back({offset, length});
+    }
+  }
+  return merged;
+}
 
 }  // namespace
 
@@ -98,13 +115,8 @@ Status StagingMemory::Copy(Direction direction, uintptr_t base, std::span<const 
   }
   gpu::Runtime& runtime = stream_->context().runtime();
   RDMAREG_ASSIGN(const gpu::Scope scope, gpu::Scope::Enter(stream_->context()));
-  Status status;
-  for (const auto& [offset, length] : ranges) {
-    if (length == 0) continue;
-    status = runtime.Check(runtime.QueueCopy(to + offset, from + offset, length, stream_->get()),
-                           "copy staged memory");
-    if (!status.ok()) break;
-  }
+  Status status = runtime.Check(runtime.QueueCopies(to, from, Merged(ranges), stream_->get()),
+                                "copy staged memory");
   const Status finished = AwaitStream(stream_->context(), stream_->get(), deadline);
   if (!finished.ok()) copy_pending_ = true;
   status.Update(finished);

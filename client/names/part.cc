@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "client/gpu/sharing.h"
+#include "client/gpu/stream.h"
 #include "client/gpu/topology.h"
 #include "client/memory/device_buffer.h"
 #include "client/names/room.h"
@@ -35,9 +36,7 @@ class GpuPart final : public DeviceBuffer, public Named {
     why = "a named buffer in GPU memory";
   }
   // Unlike freeing, unmapping does not wait for the kernels that use the memory.
-  ~GpuPart() override {
-    static_cast<void>(gpu::Call(*context, "finish its work", &gpu::api::SharedCalls::Synchronize));
-  }
+  ~GpuPart() override { gpu::AwaitAllWork(*context); }
 
   int fd() const override { return fd_.get(); }
 
@@ -162,8 +161,9 @@ Result<NewPart> NewPart::ShareByIpc(Client& client, const void* pointer, uint64_
   const std::optional<gpu::Allocation> allocation = gpu::FindAllocation(start);
   if (!allocation) return Fail(Reason::kNotFound, "%#" PRIx64 " has just been freed", start);
   RDMAREG_ASSIGN(const gpu::Span span, gpu::Span::Cover(*allocation, start, length));
-  RDMAREG_ASSIGN(std::shared_ptr<Buffer> whole,
-                 client.WithRoom([&] { return client.resolver().exporter().Export(span); }));
+  RDMAREG_ASSIGN(std::shared_ptr<Buffer> whole, client.WithRoom([&] {
+    return client.resolver().exporter().Export(span, start, length);
+  }));
   RDMAREG_ASSIGN(std::string uuid, gpu::Uuid(range.gpu));
   auto buffer = std::make_shared<SharedRange>(span.context(), std::move(whole), start, length);
   return NewPart{buffer,

@@ -8,8 +8,19 @@
 #include <utility>
 
 #include "client/nccl/errors.h"
+#include "rdmareg/gpu.h"
 
 namespace rdmareg::nccl {
+namespace {
+
+bool OnAmdGpu(const void* pointer) {
+  const int gpu = rdmareg_gpu_of(pointer);
+  rdmareg_gpu_info info = {.size = sizeof info};
+  return gpu >= 0 && rdmareg_gpu_get_info(gpu, &info) == RDMAREG_OK &&
+         info.vendor == RDMAREG_GPU_HIP;
+}
+
+}  // namespace
 
 Result<std::shared_ptr<const Region>> Regions::Register(const Nic& nic, Buffer buffer) {
   const std::lock_guard lock(mutex_);
@@ -85,6 +96,8 @@ Status Regions::RegisterInPlace(const Buffer& buffer, Region& region) const {
     region.dma_buf.Reset(fcntl(buffer.dma_buf, F_DUPFD_CLOEXEC, 0));
     if (!region.dma_buf) return SystemError(RDMAREG_DESCRIPTOR, errno, "keep the dma-buf");
     region.dma_buf_offset = buffer.dma_buf_offset;
+    // The library does this for a pointer, but cannot tell whose memory a dma-buf is.
+    if (OnAmdGpu(buffer.bytes.data())) options.flags &= ~uint32_t{RDMAREG_RELAXED_ORDERING};
     RETURN_IF_FAILED(
         Status::Of(rdmareg_register_fd(session_->client(), buffer.dma_buf, buffer.dma_buf_offset,
                                        buffer.bytes.size(), &options, &lease)));

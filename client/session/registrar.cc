@@ -78,6 +78,7 @@ struct Miss {
   BatchItem* item = nullptr;
   Status refusal;  // Of the last attempt, if another could fare better.
   bool second_path = false;
+  bool last_path = false;
   Status first_refusal;  // Why it needs one.
 
   // These belong to one attempt.
@@ -215,7 +216,7 @@ Status Registrar::LocatePointer(Miss& miss) {
   if (miss.buffer == nullptr) {
     RDMAREG_ASSIGN(miss.buffer, client_.resolver().Resolve(
                                     {connection_, item.address, item.length, options, miss.group},
-                                    miss.first_refusal, tried));
+                                    miss.first_refusal, tried, miss.last_path));
     if (miss.buffer->lookup != Buffer::Lookup::kNever) {
       client_.resolver().Insert(miss.buffer);
       resolved_.insert(miss.buffer);
@@ -316,14 +317,17 @@ void RegisterBatch(Client& client, std::span<BatchItem> items) {
   if (std::any_of(misses.begin(), misses.end(), crowded) && client.MakeRoom()) attempt(crowded);
   attempt([](Miss& miss) {
     miss.second_path = miss.item->address != 0 && AnotherPathMayDo(miss.refusal) &&
-                       miss.buffer != nullptr && miss.buffer->lookup != Buffer::Lookup::kTrusted;
+                       (miss.buffer == nullptr || miss.buffer->lookup != Buffer::Lookup::kTrusted);
     miss.first_refusal = miss.refusal;
     return miss.second_path;
   });
-  // Without a peer-memory module, a GPU's memory cannot be registered in place either.
+  // Without a peer-memory module, a GPU's memory cannot be registered in place either, and BAR1
+  // may have no room even for a narrow export.
   attempt([](Miss& miss) {
+    miss.last_path = true;
     return miss.second_path && !miss.refusal.ok() && miss.buffer != nullptr &&
-           miss.buffer->path == Path::kInPlace;
+           (miss.buffer->path == Path::kInPlace ||
+            (miss.buffer->path == Path::kDmabuf && miss.refusal.reason() == Reason::kExhausted));
   });
 }
 

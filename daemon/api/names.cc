@@ -74,7 +74,7 @@ absl::Status GrantPart(Client& client, const NameTable::Hold& hold, uint32_t ind
   // The name's keys are of no use in the domain of a client in direct mode.
   RegionCache& regions = *client.state().regions;
   const LeaseRequest own = {part.terms().offset, part.terms().length, access, Sharing::kExclusive,
-                            version.terms().relaxed};
+                            part.terms().Relaxed(access, version.terms().relaxed)};
   ASSIGN_OR_RETURN(const std::shared_ptr<Lease> lease,
                    client.direct() ? regions.Acquire(part.source(), own, domains, std::move(owner))
                                    : regions.Share(part.lease(), access, std::move(owner)));

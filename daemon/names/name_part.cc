@@ -103,7 +103,7 @@ absl::Status NamePart::Register(RegionCache& regions, Access access, bool relaxe
                                             .length = terms_.length,
                                             .access = access,
                                             .sharing = Sharing::kExclusive,
-                                            .relaxed = relaxed},
+                                            .relaxed = terms_.Relaxed(access, relaxed)},
                                            domains, std::move(owner)));
   return absl::OkStatus();
 }

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -18,6 +19,12 @@ struct PartTerms {
   bool host() const { return gpu.empty(); }
   bool ipc() const { return !ipc_handle.empty(); }
   bool vmm() const { return !host() && !ipc(); }
+  // Only NVIDIA's UUIDs have the usual 36 characters.
+  bool amd() const { return !host() && gpu.size() != std::string_view("GPU-").size() + 36; }
+  // Ordering matters only to a peer's writes, and nothing could flush relaxed ones to an AMD GPU.
+  bool Relaxed(Access access, bool asked) const {
+    return !amd() && (asked || (access & ~kLocalWrite) == kRemoteRead);
+  }
 
   uint64_t length = 0;
   std::string gpu;

@@ -82,6 +82,11 @@ RDMAREG_CUDA_CALLS(SAME_CALL)
 RDMAREG_CUDA_CONSTANTS(SAME_VALUE)
 SAME_STRUCTS(CUuuid, CUipcMemHandle, CUmemLocation, CUmemAllocationProp, CUmemAccessDesc,
              requestedHandleTypes)
+#if CUDA_VERSION >= 13000
+RDMAREG_CUDA_13_CALLS(SAME_CALL)
+RDMAREG_CUDA_13_CONSTANTS(SAME_VALUE)
+SAME_FIELD(CopyAttributes, source_order, CUmemcpyAttributes, srcAccessOrder)
+#endif
 #elif defined(CHECK_ROCM)
 #define HIP_CALL(name, cuda, hip, type) SAME_CALL(hip, type)
 #define HIP_VALUE(name, cuda, hip, value) SAME_VALUE(name, hip, value)
@@ -91,6 +96,8 @@ RDMAREG_HIP_CALLS(SAME_CALL)
 RDMAREG_HIP_CONSTANTS(SAME_VALUE)
 SAME_STRUCTS(hipUUID, hipIpcMemHandle_t, hipMemLocation, hipMemAllocationProp, hipMemAccessDesc,
              requestedHandleType)
+SAME_FIELD(PointerInfo, size, hsa_amd_pointer_info_t, size)
+SAME_FIELD(PointerInfo, type, hsa_amd_pointer_info_t, type)
 #elif defined(CHECK_NVML)
 RDMAREG_NVML_CALLS(SAME_CALL)
 RDMAREG_NVML_CONSTANTS(SAME_VALUE)

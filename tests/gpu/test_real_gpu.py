@@ -1,5 +1,6 @@
 """PyTorch and CuPy on a real GPU, with the daemon on `soft`. Run tests/gpu/run."""
 
+import concurrent.futures
 import importlib.util
 import os
 
@@ -66,7 +67,8 @@ def test_a_model_takes_at_most_one_region_per_segment(daemon, allocator):
     # The stream-ordered allocator has no segments: each tensor is an allocation.
     segments = 3000 if "Async" in allocator else len(torch.cuda.memory_snapshot())
     print(f"{allocator}: {daemon.totals()} in {segments} segments")
-    assert daemon.totals()["regions"] <= segments
+    parts = torch.cuda.memory_reserved() // (128 * MIB)  # Large segments are exported in parts.
+    assert daemon.totals()["regions"] <= segments + parts
     assert daemon.totals()["bytes"] <= 4 * torch.cuda.memory_reserved()
     assert client.register(model[-1][1000:-1000], "rw").exact
 
@@ -268,3 +270,52 @@ def test_a_lease_held_through_a_sleep_is_stale(daemon, path):
     rdmareg.gpu.copy(pool.memory, pattern(4 * MIB))
     assert fetch(client, client.register(pool.memory, force_staging=True)) == pattern(4 * MIB)
     assert client.register(pool.memory).regions != lease.regions
+
+
+def test_a_graph_capture_survives_transfers_on_another_thread(client):
+    torch = start_torch()
+    staged = client.register(torch.full((1024,), 7, dtype=torch.uint8, device="cuda"),
+                             force_staging=True)
+    named, counter = client.create("pool", MIB, gpu=0), torch.zeros(1, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph), concurrent.futures.ThreadPoolExecutor() as pool:
+        counter += 1
+        assert pool.submit(fetch, client, staged, stream=False).result() == b"\x07" * 1024
+        pool.submit(named.release).result()
+    graph.replay()
+    assert counter.item() == 1
+
+
+def test_a_name_is_not_unmapped_under_a_kernel_on_another_stream(client):
+    torch = start_torch()
+    named, stream = client.create("pool", MIB, gpu=0), torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(SLOW_KERNEL_CYCLES)
+    named.release()
+    del named
+    assert stream.query()
+
+
+@allocators
+def test_scattered_staged_pages_arrive_and_spare_their_neighbours(client, allocator):
+    torch = start_torch(allocator)
+    pool = torch.zeros(512, 2, 32768, dtype=torch.uint8, device="cuda")
+    lease, far = client.register(pool, force_staging=True), client.allocate(32 * MIB, "r")
+    far.memory[:] = b"\x05" * len(far.memory)
+    endpoint, _other = loopback(client)
+    pages = range(0, 32 * MIB, 65536)
+    endpoint.read_pages(rdmareg.Pages(lease, far.remote(), pages, pages, 32768)).wait()
+    assert pool[:, 0].eq(5).all() and pool[:, 1].eq(0).all()
+
+
+@pytest.mark.parametrize("allocator", ["backend:native", "expandable_segments:True"])
+def test_a_small_lease_is_charged_for_little_of_a_large_neighbour(client, allocator):
+    large = start_torch(allocator).empty(1024 * MIB, device="cuda")
+    with client.register(large[600 * MIB:601 * MIB], "r"):
+        assert client.quota()["bytes"].used <= 512 * MIB
+
+
+def test_a_pinned_tensor_is_pinned_and_never_staged(client):
+    torch = start_torch()
+    tensor = rdmareg.gpu.pinned_tensor(client, (4, 1024), torch.bfloat16)
+    assert tensor.is_pinned() and client.register(tensor[1], "rw").path == "memfd"

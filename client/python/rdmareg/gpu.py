@@ -3,7 +3,8 @@
 Registering a tensor needs nothing from here. These functions load and start CUDA or HIP.
 """
 
-from ._gpu.memory import Event, Memory, Stream, allocate, allocate_pinned, copy
+from ._gpu.memory import Event, Memory, Stream, allocate, allocate_pinned, copy, pinned_tensor
+from ._gpu.rocm import prefer_pytorchs_copy as _prefer_pytorchs_copy
 from ._gpu.topology import (
     Info,
     Link,
@@ -17,6 +18,8 @@ from ._gpu.topology import (
     primary_context,
     runtime,
 )
+
+_prefer_pytorchs_copy()
 
 __all__ = [
     "Event",
@@ -34,6 +37,7 @@ __all__ = [
     "info",
     "link",
     "memory_info",
+    "pinned_tensor",
     "primary_context",
     "runtime",
 ]

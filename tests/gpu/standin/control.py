@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import subprocess
 from ctypes import byref, c_int, c_uint64, c_void_p
 
 from tests.support import OUT
@@ -60,6 +61,20 @@ class StandIn:
     def pooled(self, size, contents=b""):
         self.library.standin_allocate_pooled.restype = c_uint64
         return self._memory(self.library.standin_allocate_pooled(c_uint64(size)), size, contents)
+
+    def opened_by_handle(self, memory):
+        """Maps `memory` again, by an IPC handle that seems to be another process's."""
+        class Handle(ctypes.Structure):
+            _fields_ = [("pid", c_int), ("rest", ctypes.c_byte * 60)]
+
+        handle, address = Handle(), c_uint64()
+        self._call("cuIpcGetMemHandle", "hipIpcGetMemHandle", byref(handle),
+                   c_uint64(memory.pointer))
+        with subprocess.Popen("cat", stdin=subprocess.PIPE,
+                              pass_fds=[c_int.from_buffer(handle, 4).value]) as owner:
+            handle.pid = owner.pid
+            self._call("cuIpcOpenMemHandle_v2", "hipIpcOpenMemHandle", byref(address), handle, 1)
+        return self._memory(address.value, len(memory), b"")
 
     def pin(self, buffer):
         self.use(0)

@@ -10,6 +10,7 @@ namespace rdmareg::standin {
 
 #define DECLARE(name, type) STANDIN_EXPORT std::type_identity_t<type> name;
 RDMAREG_CUDA_CALLS(DECLARE)
+RDMAREG_CUDA_13_CALLS(DECLARE)
 STANDIN_EXPORT Code PointerAttribute(void*, int, Address) asm("cuPointerGetAttribute");
 
 namespace {
@@ -69,6 +70,7 @@ Code cuDeviceGetAttribute(int* value, int attribute, int gpu) {
     if (attribute == kCudaDmabuf && !KnowsDmabuf()) return kInvalidValue;
     *value = attribute == kCudaDmabuf          ? static_cast<int>(Setting("STANDIN_DMABUF", 1))
              : attribute == kCudaWriteOrdering ? static_cast<int>(Setting("STANDIN_ORDERING", 0))
+             : attribute == kCudaFlushOptions  ? static_cast<int>(Setting("STANDIN_HOST_FLUSH", 1))
                                                : 1;
     return kSuccess;
   });
@@ -148,12 +150,30 @@ Code cuMemcpyAsync(Address to, Address from, size_t size, Handle stream) {
   return Enter("Copy", [&](Machine& m) { return m.QueueCopy(to, from, size, stream); });
 }
 
+// A batch has no order, so this runs it backwards.
+Code cuMemcpyBatchAsync_v2(Address* targets, Address* sources, size_t* sizes, size_t count,
+                           CopyAttributes* attributes, size_t* firsts, size_t kinds,
+                           Handle stream) {
+  return Enter("CopyBatch", [&](Machine& m) {
+    if (stream == nullptr || kinds == 0 || firsts[0] != 0 || attributes->source_order == 0) {
+      return kInvalidValue;
+    }
+    Code code = kSuccess;
+    while (code == kSuccess && count-- > 0) {
+      code = sizes[count] == 0 ? kInvalidValue
+                               : m.QueueCopy(targets[count], sources[count], sizes[count], stream);
+    }
+    return code;
+  });
+}
+
 Code cuMemGetHandleForAddressRange(void* out, Address start, size_t size, int type,
                                    uint64_t flags) {
   return Enter("Export", [&](Machine& m) {
     if (CurrentGpu() < 0) return kInvalidContext;
     if (!KnowsDmabuf() || Setting("STANDIN_DMABUF", 1) == 0) return kNotSupported;
     if (start % PageSize() != 0 || size % PageSize() != 0 || size == 0) return kInvalidValue;
+    m.counts["widest export"] = std::max<uint64_t>(m.counts["widest export"], size);
     std::vector<Machine::Run> runs;
     if (m.pool && start - m.pool->base < m.pool->size) {
       if (start != m.pool->base) return kInvalidValue;

@@ -136,10 +136,21 @@ Code hsa_system_get_info(int attribute, void* value) {
   return kSuccess;
 }
 
+Code hsa_amd_pointer_info(Address address, Address info, Address allocate, uint32_t* count,
+                          Address agents) {
+  const std::lock_guard lock(TheMachine().mutex);
+  const Allocation* const found = TheMachine().Find(address);
+  reinterpret_cast<PointerInfo*>(info)->type = found == nullptr ? 0
+                                               : found->ipc     ? kHsaPointerIpc
+                                                                : 1;
+  return kSuccess;
+}
+
 Code hsa_amd_portable_export_dmabuf(Address address, size_t size, int* fd, uint64_t* offset) {
   const Code before = last_error;
   const Code code = Enter("Export", [&](Machine& m) {
     const Allocation* const found = m.Find(address);
+    if (found != nullptr && found->ipc) std::abort();  // ROCr crashes.
     // ROCm 6 exports no VMM memory this way.
     if (found == nullptr || found->kind != Allocation::kPlain ||
         size > found->base + found->size - address || Setting("STANDIN_DMABUF", 1) == 0) {

@@ -171,7 +171,8 @@ Code Machine::ChargeWindow(int fd, uint64_t size) {
 
 // What tests need and neither vendor has.
 
-// How often a call was made, by our name for it; also "exports" and "bytes copied".
+// How often a call was made, by our name for it; also "exports", "bytes copied" and the
+// bytes of the "widest export".
 STANDIN_EXPORT uint64_t standin_count(const char* call) {
   const std::lock_guard lock(TheMachine().mutex);
   return TheMachine().counts[call];
@@ -188,6 +189,12 @@ STANDIN_EXPORT void standin_fail(const char* call, Code code) {
 STANDIN_EXPORT void standin_stall(int allowance) {
   const std::lock_guard lock(TheMachine().mutex);
   TheMachine().allowance = allowance;
+}
+
+// From now on, calls that would break the capture of a graph are counted as "captures broken".
+STANDIN_EXPORT void standin_capture() {
+  const std::lock_guard lock(TheMachine().mutex);
+  TheMachine().capturing = true;
 }
 
 // Queues a kernel that fills memory with one byte.

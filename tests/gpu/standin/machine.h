@@ -7,7 +7,8 @@
 //
 // Settings, from the environment: STANDIN_GPUS (2), STANDIN_VERSION, STANDIN_DMABUF (1),
 // STANDIN_BAR1 (bytes that open exports may cover), STANDIN_LINK (none, pcie, nvlink, nvswitch or
-// xgmi) and STANDIN_REEXPORT (1: CUDA's later exports of an allocation are copies of its first).
+// xgmi), STANDIN_ORDERING (0), STANDIN_HOST_FLUSH (1), STANDIN_ANONYMOUS (1: AMD GPUs have no id)
+// and STANDIN_REEXPORT (1: CUDA's later exports of an allocation are copies of its first).
 #ifndef RDMAREG_TESTS_GPU_STANDIN_MACHINE_H_
 #define RDMAREG_TESTS_GPU_STANDIN_MACHINE_H_
 
@@ -76,6 +77,7 @@ struct Allocation {
   Address reservation = 0;       // What to give back when it is freed.
   uint64_t id = 0;
   std::map<int, int> protection;  // Of a chunk, by GPU.
+  bool ipc = false;               // It was opened by its handle.
 };
 
 struct Stream {
@@ -115,7 +117,8 @@ struct Machine {
 
   std::recursive_mutex mutex;
   bool initialized = false;
-  int allowance = -1;  // Of work, until it stalls.
+  bool capturing = false;  // Some thread is capturing a graph, in the default mode.
+  int allowance = -1;      // Of work, until it stalls.
   const int gpus = static_cast<int>(Setting("STANDIN_GPUS", 2));
   std::map<Address, uint64_t> reservations;
   std::map<Address, Allocation> allocations;

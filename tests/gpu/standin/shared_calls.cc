@@ -42,6 +42,12 @@ Code InContext(std::string_view call, Body body) {
   return Enter(call, [&](Machine& m) { return CurrentGpu() < 0 ? kInvalidContext : body(m); });
 }
 
+thread_local int capture_mode = 0;
+
+void BreakCaptureUnlessRelaxed(Machine& machine) {
+  if (machine.capturing && capture_mode != kCaptureRelaxed) ++machine.counts["captures broken"];
+}
+
 uint64_t FreeMemory(const Machine& machine) {
   uint64_t left = kGpuMemory;
   for (const auto& [base, allocation] : machine.allocations) {
@@ -83,7 +89,8 @@ Code DevicePciAddress(char* address, int size, int gpu) {
 
 Code DeviceUuid(Uuid* uuid, int gpu) {
   return OnGpu(__func__, gpu, [&](Machine&) {
-    std::memset(uuid, (kIsHip ? 0xa0 : 0xc0) + gpu, sizeof *uuid);
+    std::memset(uuid, (kIsHip ? 'a' : 0xc0) + gpu, sizeof *uuid);
+    if (kIsHip && Setting("STANDIN_ANONYMOUS", 0) != 0) *uuid = {{'X', 'X'}};
     return kSuccess;
   });
 }
@@ -151,6 +158,7 @@ Code AddressRange(Address* base, size_t* size, Address address) {
 
 Code Allocate(Address* address, size_t size) {
   return InContext(__func__, [&](Machine& m) {
+    BreakCaptureUnlessRelaxed(m);
     if (size == 0) return kInvalidValue;
     if (size > FreeMemory(m)) return kOutOfMemory;
     return Give(address, m.Add(PlaceAllocation(size)).base);
@@ -158,7 +166,11 @@ Code Allocate(Address* address, size_t size) {
 }
 
 Code Free(Address address) {
-  return InContext(__func__, [&](Machine& m) { return m.Remove(address); });
+  return InContext(__func__, [&](Machine& m) {
+    BreakCaptureUnlessRelaxed(m);
+    for (Stream& stream : m.streams) stream.RunUntil(stream.queued());
+    return m.Remove(address);
+  });
 }
 
 Code MemoryInfo(size_t* free, size_t* total) {
@@ -193,8 +205,14 @@ Code StreamDestroy(Handle stream) {
   return Enter(__func__, [](Machine&) { return kSuccess; });
 }
 
+Code SwapCaptureMode(int* mode) {
+  std::swap(*mode, capture_mode);
+  return kSuccess;
+}
+
 Code Synchronize() {
   return InContext(__func__, [&](Machine& m) {
+    if (m.capturing) ++m.counts["captures broken"];
     Stream& stream = m.StreamOf(nullptr);
     return stream.RunUntil(stream.queued()) ? kSuccess : kNotReady;
   });
@@ -202,6 +220,7 @@ Code Synchronize() {
 
 Code StreamQuery(Handle handle) {
   return InContext(__func__, [&](Machine& m) {
+    BreakCaptureUnlessRelaxed(m);
     Stream& stream = m.StreamOf(handle);
     if (stream.work.empty()) return kSuccess;
     stream.RunUntil(stream.finished + 1);
@@ -237,7 +256,8 @@ Code EventRecord(Handle event, Handle handle) {
 }
 
 Code EventQuery(Handle handle) {
-  return Enter(__func__, [&](Machine&) {
+  return Enter(__func__, [&](Machine& m) {
+    BreakCaptureUnlessRelaxed(m);
     const Event& event = *static_cast<Event*>(handle);
     if (event.stream == nullptr || event.stream->finished >= event.count) return kSuccess;
     event.stream->RunUntil(event.stream->finished + 1);
@@ -341,9 +361,10 @@ Code IpcOpen(Address* address, IpcHandle handle, unsigned flags) {
     if (!pages) return kInvalidValue;
     const uint64_t skew = theirs.offset % PageSize();
     const Address start = m.Reserve(skew + theirs.size);
-    return Give(address, m.Add({Allocation::kPlain, start + skew, theirs.size, CurrentGpu(),
-                                std::move(pages), theirs.offset, start})
-                             .base);
+    Allocation& opened = m.Add({Allocation::kPlain, start + skew, theirs.size, CurrentGpu(),
+                                std::move(pages), theirs.offset, start});
+    opened.ipc = true;
+    return Give(address, opened.base);
   });
 }
 

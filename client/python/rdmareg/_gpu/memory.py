@@ -1,5 +1,8 @@
 from __future__ import annotations
 
+import ctypes
+import importlib
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from .. import _native
@@ -104,6 +107,25 @@ def allocate_pinned(
     lease = Lease(handle)
     lease._gpu = gpu
     return lease, Memory(pointer, length, lease.memory)
+
+
+def pinned_tensor(
+    client: Client, shape: int | Sequence[int], dtype: Any = None, *, gpu: int = 0, **options: Any
+) -> Any:
+    """Like `torch.zeros(shape, dtype=dtype, pin_memory=True)`, but `client` never has to stage it.
+
+    Its memory is freed with its last view and lease. `options` are those of `client.allocate`.
+    """
+    torch = importlib.import_module("torch")
+    like = torch.empty(shape, dtype=dtype, device="meta")
+    length = like.numel() * like.element_size()
+    if length == 0:
+        return torch.empty_like(like, device="cpu")
+    lease, _ = allocate_pinned(client, length, gpu=gpu, **options)
+    # PyTorch keeps this array, whose addresses can be registered for as long as its lease lasts.
+    owner: Any = (ctypes.c_byte * length).from_buffer(lease.memory)
+    owner.lease = lease
+    return torch.frombuffer(owner, dtype=like.dtype).view(like.shape)
 
 
 def copy(to: Any, source: Any, stream: Any = None) -> None:
