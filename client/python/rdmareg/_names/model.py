@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from .._client import Client
 
 INDEX_MAGIC = b"rdmareg-model-1\n"
-INDEX_FAMILY = b"rdmareg-model-"
+INDEX_FAMILY: bytes = b"rdmareg-model-"
 _ALIGNMENT = 256  # As GPU allocators give, and kernels may assume.
 
 

@@ -126,7 +126,7 @@ class Once:
             return fill(True)
         except Error as error:
             old = self._info() if error.reason in ("exhausted", "quota") else None
-            if not old or old.leases:
+            if not old or old.expires_in is None:
                 raise
         # There is no room for both versions, and nobody uses the outdated one.
         self.client.remove(self.name)
