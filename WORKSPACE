@@ -1,17 +1,13 @@
 workspace(name = "rdmareg")
 
-# Bazel downloads these three by default. Supplying them locally keeps the build offline.
-local_repository(
-    name = "rules_cc",
-    path = "third_party/bazel/rules_cc",
-)
-
-local_repository(
-    name = "rules_java",
-    path = "/usr/share/bazel/rules/java",
-)
-
-local_repository(
-    name = "remote_coverage_tools",
-    path = "third_party/bazel/coverage",
-)
+# Bazel downloads these by default. Supplying them locally keeps the build offline.
+[local_repository(
+    name = name,
+    path = "third_party/bazel/" + folder,
+) for name, folder in {
+    "bazel_skylib": "skylib",
+    "remote_coverage_tools": "coverage",
+    "rules_cc": "rules_cc",
+    "rules_java": "rules_java",
+    "rules_python": "rules_python",
+}.items()]

@@ -13,6 +13,8 @@ die() {
   exit 1
 }
 
+bazel() { tools/bazel "$@"; }
+
 as_root() {
   if ((EUID == 0)); then "$@"; else sudo "$@"; fi
 }
@@ -22,21 +24,39 @@ apt_get() {
     </dev/null >&2
 }
 
+# packages_of GROUP...: lists those groups of tools/packages.txt.
+packages_of() {
+  awk -v groups=" $* " 'index(groups, " " $1 " ") { for (i = 2; i <= NF; i++) print $i }' \
+    tools/packages.txt | sort -u
+}
+
+# ask_for WHY PACKAGE...: leaves it to the user to install them, and says so once for each.
+ask_for() {
+  local package new=()
+  for package in "${@:2}"; do [[ " ${ASKED_FOR-} " == *" $package "* ]] || new+=("$package"); done
+  ((${#new[@]})) || return 0
+  export ASKED_FOR="${ASKED_FOR-} ${new[*]}"
+  say "$1, so it is up to you to install what these Debian 12 packages provide:"
+  fold -s -w 96 <<<"${new[*]}" | sed 's/^/  /' >&2
+  say "going on, in case you have. The packages from ./dev package need none of this."
+}
+
 # need GROUP...: installs what is missing of those groups of tools/packages.txt.
 need() {
   local missing
-  command -v dpkg-query >/dev/null || return 0 # Not Debian: the packages are up to the user.
-  mapfile -t missing < <(
-    comm -23 \
-      <(awk -v groups=" $* " 'index(groups, " " $1 " ") { for (i = 2; i <= NF; i++) print $i }' \
-        tools/packages.txt | sort -u) \
-      <(dpkg-query -W -f '${db:Status-Status} ${Package}\n' | sed -n 's/^installed //p' | sort -u)
-  )
+  mapfile -t missing < <(packages_of "$@")
+  if ! command -v apt-get >/dev/null; then
+    ask_for "this distribution has no apt" "${missing[@]}"
+    return
+  fi
+  mapfile -t missing < <(comm -23 <(printf '%s\n' "${missing[@]}") \
+    <(dpkg-query -W -f '${db:Status-Status} ${Package}\n' | sed -n 's/^installed //p' | sort -u))
   ((${#missing[@]})) || return 0
   say "installing ${missing[*]}"
   apt_get update || say "could not refresh the package lists; trying those that are here"
-  apt_get install --no-install-recommends "${missing[@]}" ||
-    die "could not install: ${missing[*]}"
+  apt_get install --no-install-recommends "${missing[@]}" && return
+  ! grep -qsx VERSION_CODENAME=bookworm /etc/os-release || die "could not install: ${missing[*]}"
+  ask_for "apt failed, and this is not Debian 12" "${missing[@]}"
 }
 
 # build_tree NAME [BAZEL_FLAG...]: builds the `tree` //:NAME and copies it into $OUT.

@@ -91,8 +91,8 @@ def build_wheel(wheel_directory: str, config_settings: object = None,
         sys.exit(f"There is no bazel on PATH. {remedy}")
     # pip's clone is temporary, so neither a server nor its outputs should outlive this call.
     with tempfile.TemporaryDirectory() as scratch:
-        if subprocess.call(["bazel", "--batch", f"--output_base={scratch}/base", "build",
-                            "--experimental_convenience_symlinks=ignore",
+        if subprocess.call([ROOT / "tools/bazel", "--batch", f"--output_base={scratch}/base",
+                            "build", "--experimental_convenience_symlinks=ignore",
                             *BINARIES.values()], cwd=ROOT):
             sys.exit(f"The library did not build. {remedy}")
         built, = Path(scratch).glob("base/execroot/*/bazel-out/*/bin/client")

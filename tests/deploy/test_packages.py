@@ -1,5 +1,6 @@
 """Each way of installing rdmareg does the main job, outside the checkout."""
 
+import os
 import re
 import shutil
 import sys
@@ -36,11 +37,12 @@ def main_job(daemon, *command, **variables):
     return run(*command, cwd="/", env={"RDMAREG_DIR": str(daemon.client_dir), **variables})
 
 
-def python_with(requirement, folder):
+def python_with(requirement, folder, **variables):
     run(sys.executable, "-m", "venv", "--without-pip", folder)
     # Debian's pip runs straight from its wheel, which saves installing it.
     pip, = Path("/usr/share/python-wheels").glob("pip-*.whl")
-    run(folder / "bin/python", pip / "pip", "install", "--no-index", requirement, cwd="/")
+    run(folder / "bin/python", pip / "pip", "install", "--no-index", requirement, cwd="/",
+        env={**os.environ, **variables})
     return folder / "bin/python"
 
 
@@ -102,6 +104,23 @@ def test_the_wheel_needs_nothing_that_rhel_9_or_ubuntu_22_04_lacks(tmp_path):
 @pytest.mark.slow
 def test_pip_install_from_a_git_url(daemon, project):
     python = python_with(f"git+file://{ROOT}", project / "venv")
+    assert main_job(daemon, python, project / "main.py") == MAIN_JOB_DONE
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("micromamba"), reason="needs micromamba to fetch Bazel 7")
+def test_bazel_7_understands_every_target_and_builds_for_pip(daemon, project):
+    run("micromamba", "create", "--quiet", "--yes", "--prefix", project / "conda",
+        "--override-channels", "--channel", "conda-forge", "bazel=7")
+    (project / "bin").mkdir()
+    # Not a link, since the launcher goes by its own path. Its folder has other tools too.
+    (project / "bin/bazel").write_text(f'#!/bin/sh\nexec {project}/conda/bin/bazel "$@"\n')
+    (project / "bin/bazel").chmod(0o755)
+    path = f"{project}/bin:{os.environ['PATH']}"
+    assert run("bazel", "--version", env={"PATH": path}).startswith("bazel 7.")
+    run("tools/bazel", "--batch", "build", "--nobuild", "//...",
+        "--experimental_convenience_symlinks=ignore", cwd=ROOT, env={**os.environ, "PATH": path})
+    python = python_with(f"git+file://{ROOT}", project / "venv", PATH=path)
     assert main_job(daemon, python, project / "main.py") == MAIN_JOB_DONE
 
 

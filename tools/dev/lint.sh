@@ -31,7 +31,8 @@ tidy() {
 }
 
 check clang-format '\.(c|cc|h|hpp)$' '' clang-format --dry-run --Werror
-check shellcheck '^dev$|^\.ci/run$|\.(sh|bash|postinst|prerm|postrm)$' '' shellcheck -x
+check shellcheck '^dev$|^tools/bazel$|^\.ci/run$|\.(sh|bash|postinst|prerm|postrm)$' '' \
+  shellcheck -x
 check flake8 '\.py$' '' "$PYTHON" -m flake8
 check mypy '\.py$' '^tests/' "$PYTHON" -m mypy
 check clang-tidy '\.(c|cc)$' '^tools/guest/rxe_dmabuf\.c$' tidy
