@@ -5,6 +5,7 @@ import collections
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -14,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from xml.etree import ElementTree
 
+import other_hosts
 import sanitizers
 
 PYTEST = ["-m", "pytest", "-q"]
@@ -77,7 +79,7 @@ class Run:
         started = time.monotonic()
         events = self.results / f"{name}.json"
         status = subprocess.call(
-            ["bazel", "test", "--keep_going", f"--build_event_json_file={events}", *flags,
+            ["tools/bazel", "test", "--keep_going", f"--build_event_json_file={events}", *flags,
              *([] if self.slow else ["--test_tag_filters=-slow"]), *targets])
         reports = [
             Path(urllib.parse.unquote(output["uri"].removeprefix("file://")))
@@ -126,6 +128,8 @@ class Run:
             self.prepare("package", "./dev", "package")
         if self.slow and self.tests("kubelet"):
             self.prepare("kubelet", sys.executable, "-m", "tests.deploy.kubernetes.programs")
+        if self.slow and self.tests("released"):
+            self.prepare("released", sys.executable, "-m", "tests.deploy.released")
         jobs = []
         for machine in GUESTS:
             # A guest is given only its own files, since collecting the rest is slow there.
@@ -160,22 +164,36 @@ class Run:
             if self.prepare(f"{name}-build", "./dev", "build", f"--config={name}"):
                 self.bazel(f"{name}-bazel", f"--config={name}",
                            f"--run_under=env LD_PRELOAD={preload['LD_PRELOAD']}")
-                mark = "host and not (slow or packaged or uninstrumented)"
-                shares = [self.paths] if self.paths else split(self.tests(mark, preload), WIDTH)
-                with ThreadPoolExecutor(WIDTH) as pool:
-                    # With no shares, one run of everything reports why nothing was collected.
-                    running = [pool.submit(self.pytest, f"{name}-host-{n}", mark, share, preload)
-                               for n, share in enumerate(shares or [[]], 1)]
-                    for job in running:
-                        job.result()
+                self.quick(name, "packaged or uninstrumented", preload)
+
+    def quick(self, name: str, leaving_out: str, env: dict[str, str] | None = None,
+              python: str | None = None) -> None:
+        """The host's quick tests, against another build than out/."""
+        mark = f"host and not (slow or {leaving_out})"
+        shares = [self.paths] if self.paths else split(self.tests(mark, env), WIDTH)
+        with ThreadPoolExecutor(WIDTH) as pool:
+            # With no shares, one run of everything reports why nothing was collected.
+            running = [pool.submit(self.pytest, f"{name}-host-{n}", mark, share, env, python)
+                       for n, share in enumerate(shares or [[]], 1)]
+            for job in running:
+                job.result()
+
+    def on_oldest(self) -> None:
+        if not shutil.which("micromamba"):
+            print("dev: skipping the oldest libraries, which need micromamba")
+            self.steps.append(("oldest", 0, collections.Counter(skipped=1)))
+        elif self.prepare("oldest-build", "./dev", "build"):
+            with other_hosts.oldest(Path(os.environ.get("RDMAREG_OUT", "out"))):
+                self.quick("oldest", "packaged")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="./dev test")
     parser.add_argument("--all", action="store_true")
-    sanitizer = parser.add_mutually_exclusive_group()
-    sanitizer.add_argument("--config", choices=sanitizers.NAMES)
-    sanitizer.add_argument("--with", dest="also", choices=sanitizers.NAMES)
+    variant = parser.add_mutually_exclusive_group()
+    variant.add_argument("--config", choices=sanitizers.NAMES)
+    variant.add_argument("--with", dest="also", choices=sanitizers.NAMES)
+    variant.add_argument("--on", choices=other_hosts.NAMES)
     parser.add_argument("paths", nargs="*")
     options = parser.parse_intermixed_args()
     for path in options.paths:
@@ -186,11 +204,14 @@ def main() -> int:
         run = Run(options, Path(results))
         if options.config:
             run.sanitized(options.config)
+        elif options.on:
+            getattr(run, f"on_{options.on}")()
         else:
             run.plain()
             if options.all and not options.paths:
                 for name in sanitizers.NAMES:
                     run.sanitized(name)
+                run.on_oldest()
                 run.prepare("fuzz", "./dev", "fuzz", str(FUZZ_SECONDS))
             elif options.also:
                 run.sanitized(options.also)

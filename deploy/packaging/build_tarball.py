@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from contents import Contents
-from project import VERSION
+from project import DEPLOY, VERSION
 from release import Release
 
 
@@ -12,7 +12,8 @@ def build(release: Release, scratch: Path, dist: Path) -> Path:
     name = f"rdmareg-{VERSION}-linux-{release.system.machine}"
     contents = Contents(release, scratch / name, "", "lib")
     shutil.copytree(release.products / "python", contents.root / "python", symlinks=True)
-    contents.texts("tarball/*", "")
+    contents.copy(DEPLOY / "tarball/env.sh", "env.sh")
+    contents.copy(DEPLOY / "tarball/rdmareg.sh", "bin/rdmareg", 0o755)
     contents.texts("rdmareg.toml", "share/rdmareg")
     spare = release.spare_libibverbs()
     for library in spare:

@@ -48,6 +48,7 @@ class Contents:
         self.texts("systemd/*.s*", units)
         self.texts("systemd/*.conf", "usr/lib/sysusers.d")
         self.texts("rdmareg.toml", "etc/rdmareg")
+        self.place("etc/rdmareg/conf.d").mkdir()
         self.text(DEPLOY / "systemd/default", "etc/default/rdmareg")
 
     def _add_code(self, prefix: Path, lib: Path) -> None:

@@ -59,7 +59,8 @@ rm -rf /run/rdmareg
 %files
 %config(noreplace) /etc/default/rdmareg
 %dir /etc/rdmareg
-%config(noreplace) /etc/rdmareg/*
+%dir /etc/rdmareg/conf.d
+%config(noreplace) /etc/rdmareg/rdmareg.toml
 /usr/bin/*
 /usr/include/*
 /usr/lib/rdmareg

@@ -115,6 +115,11 @@ def test_helm_takes_the_packaged_chart():
     assert packaged.stdout == source.stdout
 
 
+def test_the_tarball_has_the_wheels_command(unpacked):
+    assert "usage: rdmareg" in run(unpacked["tarball"] / "bin/rdmareg", "--help", cwd="/",
+                                   env={"PATH": "/usr/bin"})
+
+
 def quick_start(folder, *prefix):
     """Follows the README in `folder`, and returns its example's output and all errors."""
     readme = ROOT / "README.md"

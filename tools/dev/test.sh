@@ -1,8 +1,9 @@
 # shellcheck shell=bash
-#> test [--all] [--config=asan|tsan | --with=asan|tsan] [PATH...]
+#> test [--all] [--config=asan|tsan | --with=asan|tsan | --on=oldest] [PATH...]
 #>     Runs the C++ tests, then the end-to-end tests on the host and in the guest. --config runs
 #>     those of the host under a sanitizer instead, and --with does so afterwards; asan includes
-#>     UBSan. --all adds the slow tests, both sanitizers and a short run of each fuzzer.
+#>     UBSan. --on runs them on RHEL 9's glibc and libstdc++.
+#>     --all adds all of those, the slow tests and a short run of each fuzzer.
 #>     tests/frameworks runs under conda-forge's PyTorch and JAX, which micromamba fetches on first
 #>     use.
 need build test
