@@ -23,6 +23,7 @@
 #include "daemon/admin/admin_server.h"
 #include "daemon/admin/configurator.h"
 #include "daemon/admin/declarations.h"
+#include "daemon/admin/inspection.h"
 #include "daemon/api/services.h"
 #include "daemon/io/listener.h"
 #include "daemon/io/systemd.h"
@@ -142,6 +143,7 @@ class Daemon {
     AddRegistryService(*host_, router);
     AddEndpointsService(router);
     AddNamesService(router);
+    AddInspection(router);
     ASSIGN_OR_RETURN(rpc_, RpcServer::Start(*host_, std::move(router)));
 
     sockets_ = std::make_unique<SocketDirectories>(*host_, *rpc_, options_.runtime_dir);

@@ -79,10 +79,12 @@ class Buffer {
 
   RegisterItem ItemFor(int descriptor, uint64_t offset, uint64_t length,
                        const RegisterOptions& options) const {
+    const bool staged = path == Path::kStaged;
     // Nothing could flush a NIC's relaxed writes to an AMD GPU.
     const bool strict =
         path == Path::kDmabuf && context && context->runtime().vendor() == gpu::Vendor::kHip;
-    return {descriptor, fd_offset + offset, length, &options, near.c_str(), read_only, strict};
+    return {descriptor,   fd_offset + offset, length, &options,
+            near.c_str(), read_only,          strict, staged};
   }
 
   bool Contains(uintptr_t start, uint64_t length) const {

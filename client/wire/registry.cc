@@ -112,6 +112,7 @@ class RegisterCall {
     range.relaxed_ordering = options.has(RDMAREG_RELAXED_ORDERING) && !item.strict;
     range.local_write_if_possible = options.has(RDMAREG_LOCAL_WRITE_IF_POSSIBLE) && !item.read_only;
     range.near = Text(item.near);
+    range.staged = item.staged ? 1 : 0;
     range.label = Text(options.label);
     if (!options.devices.empty()) {
       std::vector<char*>& names = device_names_.emplace_back(Texts(options.devices));

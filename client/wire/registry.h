@@ -43,6 +43,7 @@ struct RegisterItem {
   const char* near = "";
   bool read_only = false;
   bool strict = false;  // Relaxed ordering is left out, even if the options ask for it.
+  bool staged = false;
   Result<Keys> keys = Status();
 };
 

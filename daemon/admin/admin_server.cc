@@ -13,6 +13,7 @@
 #include "daemon/admin/actions.h"
 #include "daemon/admin/configurator.h"
 #include "daemon/admin/declarations.h"
+#include "daemon/admin/figures.h"
 #include "daemon/admin/inventory.h"
 #include "daemon/rpc/grpc_support.h"
 #include "daemon/rpc/health.h"
@@ -122,6 +123,14 @@ class AdminService final : public v1::Admin::Service {
   grpc::Status ListNames(ServerContext*, const v1::Filter* filter,
                          grpc::ServerWriter<v1::NameListing>* writer) override {
     return Stream(host_, *filter, *writer, rdmareg::ListNames, &v1::NameListing::add_names);
+  }
+
+  grpc::Status GetFigures(ServerContext* context, const v1::Filter* filter,
+                          v1::Figures* figures) override {
+    auto result = Await<v1::Figures>(
+        *context, "a NIC's driver has not answered for its counters; see the kernel's log",
+        [&host = host_, tenant = filter->tenant()] { return rdmareg::GetFigures(host, tenant); });
+    return Answer(*context, std::move(result), *figures);
   }
 
   grpc::Status Remove(ServerContext* context, const v1::RemoveRequest* request,

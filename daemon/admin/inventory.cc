@@ -102,14 +102,33 @@ v1::RegionInfo Describe(const Tenant& tenant, const RegionCache::Listing& listin
   return info;
 }
 
+template <typename Counters>
+void FillTraffic(const TrafficStats& stats, Counters& counters) {
+  counters.set_operations(stats.operations);
+  counters.set_failed_operations(stats.failed_operations);
+  counters.set_transferred_bytes(stats.transferred_bytes);
+  counters.set_staged_bytes(stats.staged_bytes);
+  counters.set_limited_microseconds(stats.limited_nanoseconds / 1000);
+  counters.set_yielded_microseconds(stats.yielded_nanoseconds / 1000);
+}
+
+void Fill(const TenantStats::Buckets& buckets, v1::Histogram& histogram) {
+  for (const int64_t bound : TenantStats::kLatencyBounds) histogram.add_bounds_microseconds(bound);
+  for (const TenantStats::Counter& count : buckets) histogram.add_counts(count);
+}
+
+uint64_t FarBytes(const Lease& lease) { return lease.owner().far ? lease.terms().length : 0; }
+
 void Fill(const TenantStats& stats, v1::TenantInfo::Counters& counters) {
   counters.set_cache_hits(stats.cache_hits);
   counters.set_cache_misses(stats.cache_misses);
   counters.set_refusals(std::accumulate(stats.refusals.begin(), stats.refusals.end(), uint64_t{0}));
   counters.set_revocations(stats.revocations);
-  counters.set_operations(stats.operations);
-  counters.set_failed_operations(stats.failed_operations);
-  counters.set_transferred_bytes(stats.transferred_bytes);
+  FillTraffic(stats, counters);
+  for (const auto& [port, traffic] : stats.ports()) {
+    counters.set_peer_packets(counters.peer_packets() + traffic->peer_packets);
+    counters.set_peer_bytes(counters.peer_bytes() + traffic->peer_bytes);
+  }
 }
 
 const char* StateOf(const NameInfo& name) {
@@ -175,10 +194,13 @@ v1::DeviceListing ListDevices(const Host& host) {
 }
 
 void ListTenants(Host& host, const v1::Filter& filter, Emit<v1::TenantInfo> emit) {
+  host.transfers.CountPeerTraffic(filter.tenant());
+  std::map<std::string, uint64_t> queue_depths;
   std::map<std::string, std::map<std::string, v1::TenantInfo::OnDevice>> uses;
   for (const EndpointInfo& endpoint : host.transfers.List()) {
     v1::TenantInfo::OnDevice& use = uses[endpoint.tenant][endpoint.device];
     use.set_endpoints(use.endpoints() + 1);
+    queue_depths[endpoint.tenant] += endpoint.queue_depth;
   }
   std::map<std::string, uint64_t> clients;
   for (const auto& client : host.clients.All()) ++clients[client->tenant().name()];
@@ -197,6 +219,13 @@ void ListTenants(Host& host, const v1::Filter& filter, Emit<v1::TenantInfo> emit
     Fill(tenant.stats(), *info.mutable_counters());
     const std::shared_ptr<const TenantPolicy> policy = tenant.policy();
     info.mutable_labels()->insert(policy->labels.begin(), policy->labels.end());
+    info.set_weight(policy->weight);
+    info.set_bandwidth_limit(policy->bandwidth);
+    info.set_queue_depth(queue_depths[tenant.name()]);
+    Fill(tenant.stats().operation_latency, *info.mutable_latency());
+    for (const auto& lease : state->regions->ListLeases()) {
+      info.set_far_bytes(info.far_bytes() + FarBytes(*lease));
+    }
 
     auto& devices = uses[tenant.name()];
     for (const RegionCache::Listing& listing : state->regions->ListRegions()) {
@@ -226,9 +255,14 @@ void ListClients(Host& host, const v1::Filter& filter, Emit<v1::ClientInfo> emit
     info.set_command(client->command());
     info.set_age_seconds(SecondsSince(client->since()));
     info.set_direct(client->direct());
+    FillTraffic(client->endpoints().stats(), *info.mutable_counters());
   }
   std::map<uint64_t, uint64_t> endpoints;
-  for (const EndpointInfo& endpoint : host.transfers.List()) ++endpoints[endpoint.client];
+  std::map<uint64_t, uint64_t> queue_depths;
+  for (const EndpointInfo& endpoint : host.transfers.List()) {
+    ++endpoints[endpoint.client];
+    queue_depths[endpoint.client] += endpoint.queue_depth;
+  }
 
   for (const auto& state : TenantsMatching(host, filter)) {
     auto& clients = tenants[state->tenant->name()];
@@ -238,6 +272,7 @@ void ListClients(Host& host, const v1::Filter& filter, Emit<v1::ClientInfo> emit
       if (client == clients.end()) continue;
       v1::ClientInfo& info = client->second;
       info.set_leases(info.leases() + 1);
+      info.set_far_bytes(info.far_bytes() + FarBytes(*lease));
       for (const auto& region : lease->regions()) {
         if (!counted.emplace(info.id(), region->id()).second) continue;
         info.set_regions(info.regions() + 1);
@@ -246,6 +281,7 @@ void ListClients(Host& host, const v1::Filter& filter, Emit<v1::ClientInfo> emit
     }
     for (auto& [id, info] : clients) {
       info.set_endpoints(endpoints[id]);
+      info.set_queue_depth(queue_depths[id]);
       emit(std::move(info));
     }
   }

@@ -1,5 +1,5 @@
-// Who holds what, as the messages of admin.proto. Thread-safe. None of it waits for a driver, and
-// no lock or lease is held while `emit` runs, so that may block.
+// Who holds what, as the messages of admin.proto. Thread-safe. None of it waits long for a driver,
+// and no lock or lease is held while `emit` runs, so that may block.
 #ifndef RDMAREG_DAEMON_ADMIN_INVENTORY_H_
 #define RDMAREG_DAEMON_ADMIN_INVENTORY_H_
 

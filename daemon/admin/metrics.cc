@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/version.h"
+#include "daemon/admin/figures.h"
 #include "daemon/admin/scrape.h"
 #include "daemon/admin/tenant_metrics.h"
 #include "daemon/support/error.h"
@@ -52,6 +53,28 @@ void AddDevices(const Host& host, Scrape& scrape) {
   }
 }
 
+void AddPort(const v1::PortInfo& info, Scrape& scrape) {
+  const Scrape::Labels port = {{"device", info.device()}, {"port", std::to_string(info.port())}};
+  const v1::PortInfo::Counters& counters = info.counters();
+  scrape.Gauge("port_speed_bytes", "What the port can send in a second; 0 if unknown.", port,
+               uint64_t{info.speed_mbps()} * 1'000'000 / 8);
+  scrape.Counter("port_sent_bytes_total", "Bytes sent, whoever caused it.", port,
+                 counters.sent_bytes());
+  scrape.Counter("port_received_bytes_total", "Bytes received, whoever caused it.", port,
+                 counters.received_bytes());
+  scrape.Counter("port_packets_total", "Packets sent and received.", port,
+                 counters.sent_packets() + counters.received_packets());
+  scrape.Counter("port_errors_total", "Errors of the link.", port, counters.errors());
+  scrape.Counter("port_retransmissions_total", "Signs of lost packets.", port,
+                 counters.retransmissions());
+  scrape.Counter("port_not_ready_total", "Sends that found no receive posted.", port,
+                 counters.not_ready());
+  scrape.Counter("port_congestion_total", "ECN marks and congestion notifications.", port,
+                 counters.congestion());
+  scrape.Counter("port_transmit_wait_total", "Ticks with data to send and no credit.", port,
+                 counters.transmit_wait());
+}
+
 class Collector : public prometheus::Collectable {
  public:
   Collector(Host& host, std::function<bool()> config_is_good)
@@ -63,6 +86,7 @@ class Collector : public prometheus::Collectable {
     scrape.Gauge("config_ok", "0 if the last reload failed, else 1.", {},
                  config_is_good_() ? 1 : 0);
     AddDevices(host_, scrape);
+    ListPorts(host_, "", [&](const v1::PortInfo& port) { AddPort(port, scrape); });
     return std::move(scrape).Families();
   }
 

@@ -15,6 +15,12 @@ void Scrape::Counter(const char* name, const char* help, const Labels& labels, u
   Sample(name, help, MetricType::Counter, labels).counter.value += static_cast<double>(value);
 }
 
+void Scrape::Seconds(const char* name, const char* help, const Labels& labels,
+                     uint64_t nanoseconds) {
+  Sample(name, help, MetricType::Counter, labels).counter.value +=
+      static_cast<double>(nanoseconds) / 1e9;
+}
+
 void Scrape::Durations(const char* name, const char* help, const Labels& labels,
                        std::span<const int64_t> bounds, std::span<const uint64_t> counts,
                        uint64_t sum) {

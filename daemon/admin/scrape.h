@@ -19,6 +19,8 @@ class Scrape {
 
   void Gauge(const char* name, const char* help, const Labels& labels, uint64_t value);
   void Counter(const char* name, const char* help, const Labels& labels, uint64_t value);
+  // A counter that is kept in nanoseconds.
+  void Seconds(const char* name, const char* help, const Labels& labels, uint64_t nanoseconds);
   // `counts` are of each bucket alone, and one more than `bounds`. Times are in microseconds.
   void Durations(const char* name, const char* help, const Labels& labels,
                  std::span<const int64_t> bounds, std::span<const uint64_t> counts, uint64_t sum);

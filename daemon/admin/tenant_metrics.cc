@@ -14,6 +14,30 @@ constexpr char kOthers[] = "(other)";
 constexpr Reason kWatchedReasons[] = {Reason::kQuota, Reason::kDenied, Reason::kExhausted,
                                       Reason::kDevice};
 
+void AddTraffic(const std::string& label, const TenantStats& stats, Scrape& scrape) {
+  const Scrape::Labels tenant = {{"tenant", label}};
+  scrape.Counter("staged_bytes_total", "Bytes that operations moved through a staging copy.",
+                 tenant, stats.staged_bytes);
+  for (const auto& [cause, time] : {std::pair("limit", &stats.limited_nanoseconds),
+                                    std::pair("tenants", &stats.yielded_nanoseconds)}) {
+    scrape.Seconds("throttled_seconds_total", "Time for which sends were held back, on each NIC.",
+                   {{"tenant", label}, {"cause", cause}}, *time);
+  }
+  const std::vector<uint64_t> counts(stats.operation_latency.begin(),
+                                     stats.operation_latency.end());
+  scrape.Durations("operation_seconds", "The time from seeing an operation to its success.", tenant,
+                   TenantStats::kLatencyBounds, counts, stats.operation_nanoseconds / 1000);
+
+  for (const auto& [port, traffic] : stats.ports()) {
+    const Scrape::Labels labels = {
+        {"tenant", label}, {"device", port.first}, {"port", std::to_string(port.second)}};
+    scrape.Counter("posted_bytes_total", "Bytes of the operations that the tenant started.", labels,
+                   traffic->posted_bytes);
+    scrape.Counter("peer_bytes_total", "An upper estimate of those that its peers started.", labels,
+                   traffic->peer_bytes);
+  }
+}
+
 void AddCounters(const std::string& label, const TenantStats& stats, Scrape& scrape) {
   const Scrape::Labels tenant = {{"tenant", label}};
   scrape.Counter("cache_hits_total", "Requests that an existing region served.", tenant,
@@ -27,6 +51,7 @@ void AddCounters(const std::string& label, const TenantStats& stats, Scrape& scr
                  stats.failed_operations);
   scrape.Counter("transferred_bytes_total", "Bytes that those operations moved.", tenant,
                  stats.transferred_bytes);
+  AddTraffic(label, stats, scrape);
 
   for (size_t i = 0; i < stats.refusals.size(); ++i) {
     const auto reason = static_cast<Reason>(i);
@@ -44,6 +69,15 @@ void AddCounters(const std::string& label, const TenantStats& stats, Scrape& scr
 }
 
 void AddGauges(const std::string& label, const v1::TenantInfo& info, Scrape& scrape) {
+  const Scrape::Labels tenant = {{"tenant", label}};
+  scrape.Gauge("queue_depth", "Entries of send rings that have yet to complete.", tenant,
+               info.queue_depth());
+  scrape.Gauge("far_bytes", "Leased memory whose NICs are all on other NUMA nodes.", tenant,
+               info.far_bytes());
+  if (info.bandwidth_limit() != kUnlimited && label != kOthers) {
+    scrape.Gauge("bandwidth_limit_bytes", "A tenant's limit for a second; absent if unlimited.",
+                 tenant, info.bandwidth_limit());
+  }
   for (const v1::Usage& usage : info.usage()) {
     const Scrape::Labels labels = {{"tenant", label}, {"resource", usage.resource()}};
     scrape.Gauge("quota_used", "A tenant's use of a resource.", labels, usage.used());

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <map>
 #include <vector>
 
@@ -6,6 +7,7 @@
 #include "base/version.h"
 #include "daemon/api/messages.h"
 #include "daemon/api/services.h"
+#include "daemon/memory/locality.h"
 #include "daemon/session/device_choice.h"
 #include "proto/frames.h"
 #include "proto/registry.pb.h"
@@ -35,6 +37,23 @@ absl::Status Describe(Client& client, const v1::DescribeRequest& request,
   return absl::OkStatus();
 }
 
+// One page stands for a range of host memory.
+bool IsFar(const Host& host, const v1::Range& range, const Source& source,
+           std::span<const std::shared_ptr<Domain>> domains) {
+  const auto any_on = [&](int node) {
+    return std::ranges::any_of(
+        domains, [node](const auto& domain) { return domain->device().caps().numa_node == node; });
+  };
+  if (any_on(-1)) return false;
+  int node = -1;
+  if (source.kind == BufferKind::kMemfd) {
+    node = NumaNodeOfPage(source, range.offset() + range.length() / 2);
+  } else if (!range.near().empty()) {
+    node = host.topology.NumaNode(range.near());
+  }
+  return node >= 0 && !any_on(node);
+}
+
 absl::StatusOr<std::shared_ptr<Lease>> RegisterRange(Client& client, const v1::Range& range,
                                                      const Source& source) {
   if (!v1::Range::Sharing_IsValid(range.sharing())) {
@@ -55,9 +74,11 @@ absl::StatusOr<std::shared_ptr<Lease>> RegisterRange(Client& client, const v1::R
                              .access = range.access() | (add_write ? kLocalWrite : 0),
                              .sharing = static_cast<Sharing>(range.sharing()),
                              .relaxed = range.relaxed_ordering()};
+  LeaseOwner owner = client.AsOwner(Printable(range.label()));
+  owner.staged = range.staged();
+  owner.far = IsFar(client.host(), range, source, domains);
   ASSIGN_OR_RETURN(std::shared_ptr<Lease> lease,
-                   client.state().regions->Acquire(source, request, domains,
-                                                   client.AsOwner(Printable(range.label()))));
+                   client.state().regions->Acquire(source, request, domains, std::move(owner)));
   RETURN_IF_ERROR(client.Grant(lease));
   return lease;
 }

@@ -5,14 +5,18 @@
 #include <grpcpp/create_channel_posix.h>
 #include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/support/proto_buffer_reader.h>
+#include <poll.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
 #include <cerrno>
+#include <cstdlib>
 
 #include "absl/time/clock.h"
+#include "base/packet.h"
 #include "base/unique_fd.h"
 #include "daemon/support/error.h"
+#include "proto/registry.pb.h"
 
 namespace rdmareg::ctl {
 namespace {
@@ -23,14 +27,14 @@ absl::Status NotAllowed(const std::string& path) {
 }
 
 // gRPC could connect by itself, but would not tell a missing daemon from a missing permission.
-absl::StatusOr<UniqueFd> Connect(const std::string& path) {
+absl::StatusOr<UniqueFd> Connect(const std::string& path, int type = SOCK_STREAM) {
   sockaddr_un address{.sun_family = AF_UNIX};
   if (path.size() >= sizeof address.sun_path) {
     return Error(Reason::kInvalid, "%s is too long for a socket; check --runtime-dir", path);
   }
   path.copy(address.sun_path, path.size());
 
-  UniqueFd fd(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  UniqueFd fd(socket(AF_UNIX, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
   if (fd && connect(fd.get(), reinterpret_cast<sockaddr*>(&address), sizeof address) == 0) {
     return fd;
   }
@@ -67,7 +71,7 @@ grpc::Status Exchange(UniqueFd socket, grpc::ClientContext& context, const std::
     return queue.Next(&tag, &ok) && ok;
   };
 
-  const auto call = stub.PrepareCall(&context, "/rdmareg.v1.Admin/" + method, &queue);
+  const auto call = stub.PrepareCall(&context, "/rdmareg.v1." + method, &queue);
   call->StartCall(&queue);
   if (done()) {
     const grpc::Slice bytes(request.SerializeAsString());
@@ -86,16 +90,12 @@ grpc::Status Exchange(UniqueFd socket, grpc::ClientContext& context, const std::
   return readable ? status : grpc::Status(grpc::StatusCode::INTERNAL, "its answer is malformed");
 }
 
-}  // namespace
-
-absl::Status CallDaemon(const Context& context, const std::string& method,
-                        const google::protobuf::Message& request,
-                        google::protobuf::Message& response) {
-  const std::string path = context.runtime_dir + "/admin.sock";
-  ASSIGN_OR_RETURN(UniqueFd socket, Connect(path));
-  const bool may_ask = MayAsk(socket.get());
-
+// `method` has its service in front, and `token` is empty on admin.sock.
+absl::Status CallOn(UniqueFd socket, const std::string& path, const std::string& token,
+                    const Context& context, const std::string& method,
+                    const google::protobuf::Message& request, google::protobuf::Message& response) {
   grpc::ClientContext call;
+  if (!token.empty()) call.AddMetadata(proto::kTokenMetadata, token);
   call.set_deadline(absl::ToChronoTime(absl::Now() + context.timeout));
   const grpc::Status status = Exchange(std::move(socket), call, method, request, response);
   if (status.ok()) return absl::OkStatus();
@@ -113,10 +113,72 @@ absl::Status CallDaemon(const Context& context, const std::string& method,
   if (status.error_code() == grpc::StatusCode::UNIMPLEMENTED) {
     return Error(Reason::kUnsupported, "the running daemon is too old for %s; restart it", method);
   }
-  // The daemon hangs up on other users without a word.
-  if (!may_ask) return NotAllowed(path);
   return Error(Reason::kUnavailable, "the call to the daemon at %s failed: %s; see its log", path,
                status.error_message());
+}
+
+// Becomes a client for as long as `socket` is open, and returns its token.
+absl::StatusOr<std::string> ShakeHands(int socket, absl::Duration timeout) {
+  SendPacket(socket, proto::Bytes(proto::Hello()));  // A refusal may have come already.
+  pollfd answer = {socket, POLLIN};
+  poll(&answer, 1, static_cast<int>(absl::ToInt64Milliseconds(std::min(timeout, absl::Hours(24)))));
+  std::byte buffer[proto::kMaxFrameBytes];
+  Packet packet = ReceivePacket(socket, buffer);
+  if (packet.error == ECONNRESET) packet = ReceivePacket(socket, buffer);
+  if (const auto welcome = proto::Parse<proto::Welcome>(packet.bytes)) {
+    return std::string(welcome->token, sizeof welcome->token);
+  }
+  if (!proto::Parse<proto::Refusal>(packet.bytes)) {
+    return Error(Reason::kUnavailable, "the daemon did not answer; see its log");
+  }
+  const std::span<const std::byte> why = packet.bytes.subspan(sizeof(proto::Refusal));
+  return Error(Reason::kDenied, "%s; or try again with sudo",
+               std::string(reinterpret_cast<const char*>(why.data()), why.size()));
+}
+
+absl::Status CallAsClient(const std::string& directory, const Context& context,
+                          const std::string& method, const google::protobuf::Message& request,
+                          google::protobuf::Message& response) {
+  ASSIGN_OR_RETURN(const UniqueFd session, Connect(directory + "/fd.sock", SOCK_SEQPACKET));
+  ASSIGN_OR_RETURN(const std::string token, ShakeHands(session.get(), context.timeout));
+  const std::string path = directory + "/rpc.sock";
+  ASSIGN_OR_RETURN(UniqueFd socket, Connect(path));
+  v1::InspectRequest inspect;
+  inspect.set_method(method);
+  inspect.set_request(request.SerializeAsString());
+  v1::InspectResponse answer;
+  RETURN_IF_ERROR(
+      CallOn(std::move(socket), path, token, context, "Registry/Inspect", inspect, answer));
+  if (response.ParseFromString(answer.response())) return absl::OkStatus();
+  return Error(Reason::kProtocol, "the answer of the daemon at %s is malformed", path);
+}
+
+}  // namespace
+
+absl::Status CallDaemon(const Context& context, const std::string& method,
+                        const google::protobuf::Message& request,
+                        google::protobuf::Message& response) {
+  const std::string path = context.runtime_dir + "/admin.sock";
+  absl::StatusOr<UniqueFd> socket = Connect(path);
+  // The daemon would hang up on another user without a word.
+  if (socket.ok() && !MayAsk(socket->get())) socket = NotAllowed(path);
+  if (socket.ok()) {
+    return CallOn(*std::move(socket), path, "", context, "Admin/" + method, request, response);
+  }
+
+  // A container has only its own directory.
+  const char* const own = context.runtime_dir == proto::kDefaultRuntimeDirectory
+                              ? std::getenv("RDMAREG_DIR")  // NOLINT(concurrency-mt-unsafe)
+                              : nullptr;
+  const bool reads = method.starts_with("Get") || method.starts_with("List");
+  if (!reads || (own == nullptr && ReasonOf(socket.status()) != Reason::kDenied)) {
+    return socket.status();
+  }
+  const absl::Status inspected = CallAsClient(
+      own != nullptr ? own : context.runtime_dir + "/client", context, method, request, response);
+  const bool no_other_way = ReasonOf(inspected) == Reason::kUnsupported ||
+                            (own == nullptr && ReasonOf(inspected) == Reason::kUnavailable);
+  return no_other_way ? socket.status() : inspected;
 }
 
 }  // namespace rdmareg::ctl

@@ -15,6 +15,7 @@ namespace rdmareg::ctl {
 
 // Connects and calls. The parts of a streamed answer are merged. Fails with kUnavailable if there
 // is no daemon, with kDenied if this user may not ask it, and else with the daemon's reason.
+// A user who may not open admin.sock makes the calls that change nothing as a client.
 absl::Status CallDaemon(const Context& context, const std::string& method,
                         const google::protobuf::Message& request,
                         google::protobuf::Message& response);

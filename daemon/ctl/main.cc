@@ -8,6 +8,7 @@ void AddAll(Command root) {
   AddListings(root);
   AddNames(root);
   AddTop(root);
+  AddExplain(root);
   AddActions(root);
   AddDoctor(root);
   AddTopo(root);

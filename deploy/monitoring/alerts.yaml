@@ -77,6 +77,37 @@ groups:
         annotations:
           summary: More than 1% of registrations on {{ $labels.instance }} take over a second.
 
+      - alert: RdmaregLinkErrors
+        expr: rate(rdmareg_port_errors_total[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The link of {{ $labels.device }} on {{ $labels.instance }} keeps having errors.
+
+      - alert: RdmaregRetransmissions
+        expr: >-
+          rate(rdmareg_port_retransmissions_total[5m]) / rate(rdmareg_port_packets_total[5m]) > 0.001
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Packets of {{ $labels.device }} on {{ $labels.instance }} keep getting lost.
+
+      - alert: RdmaregCongestion
+        expr: rate(rdmareg_port_congestion_total[5m]) / rate(rdmareg_port_packets_total[5m]) > 0.01
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The fabric keeps slowing {{ $labels.device }} on {{ $labels.instance }} down.
+
+      - alert: RdmaregTenantThrottled
+        expr: sum without (cause) (rate(rdmareg_throttled_seconds_total[5m])) > 0.5
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: >-
+            {{ $labels.tenant }} on {{ $labels.instance }} mostly waits for its limit or for other
+            tenants.
+
       - alert: RdmaregBadConfig
         expr: rdmareg_config_ok == 0
         for: 5m

@@ -8,6 +8,7 @@ in which the NIC served them.
 import contextlib
 import os
 import signal
+import sys
 import time
 
 import pytest
@@ -76,6 +77,10 @@ def race(daemon, *teams):
         for writer in sum(teams, []):
             writer.post()
     return [sorted(ticket for writer in team for ticket in writer.tickets()) for team in teams]
+
+
+def tickets_taken(counter):
+    return int.from_bytes(os.pread(counter, 8, 0), sys.byteorder)
 
 
 def served_meanwhile(others, tickets):
@@ -239,3 +244,18 @@ def test_one_queue_takes_the_completions_of_eight_nics(start_daemon, join, setti
     assert target.memory == source.memory
     for i, (endpoint, _) in enumerate(pairs):
         assert [c.tag for c in completions if c.endpoint == endpoint.id] == list(range(i, 8000, 8))
+
+
+def test_a_sleeping_endpoint_is_noticed_while_another_tenant_keeps_the_thread_busy(
+        start_daemon, join, counter):
+    daemon = start_daemon(tenants())
+    bulk, small = (Writer(join(daemon, "red"), counter, MIB, 1000),
+                   Writer(join(daemon, "blue"), counter, 8, 1))
+    with stopped(daemon):
+        bulk.post()
+    for _ in range(10):
+        start = tickets_taken(counter)
+        wait_until(lambda: tickets_taken(counter) >= min(start + 50, bulk.count))
+        small.post()
+        posted = tickets_taken(counter)
+        assert small.tickets()[0] <= posted + 2

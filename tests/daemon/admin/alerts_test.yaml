@@ -34,8 +34,18 @@ tests:
       - {series: 'rdmareg_config_ok{instance="good"}', values: 1x40}
       - {series: 'rdmareg_log_dropped_total{instance="bad"}', values: 0+1x40}
       - {series: 'rdmareg_log_dropped_total{instance="good"}', values: 5x40}
+      - {series: 'rdmareg_port_packets_total{instance="bad"}', values: 0+10000x40}
+      - {series: 'rdmareg_port_packets_total{instance="good"}', values: 0+10000x40}
+      - {series: 'rdmareg_port_errors_total{instance="bad"}', values: 0+1x40}
+      - {series: 'rdmareg_port_errors_total{instance="good"}', values: 5x40}
+      - {series: 'rdmareg_port_retransmissions_total{instance="bad"}', values: 0+20x40}
+      - {series: 'rdmareg_port_retransmissions_total{instance="good"}', values: 0+5x40}
+      - {series: 'rdmareg_port_congestion_total{instance="bad"}', values: 0+200x40}
+      - {series: 'rdmareg_port_congestion_total{instance="good"}', values: 0+50x40}
+      - {series: 'rdmareg_throttled_seconds_total{instance="bad"}', values: 0+50x40}
+      - {series: 'rdmareg_throttled_seconds_total{instance="good"}', values: 0+10x40}
     promql_expr_test:
       - expr: count by (instance) (ALERTS{alertstate="firing"})
         eval_time: 40m
         exp_samples:
-          - {labels: '{instance="bad"}', value: 11}
+          - {labels: '{instance="bad"}', value: 15}

@@ -92,6 +92,9 @@ def test_metrics_follow_what_tenants_do(start_daemon, connect, buffer):
     for name, value in {"cache_hits_total": 1, "cache_misses_total": 3, "operations_total": 1,
                         "transferred_bytes_total": 100, "registration_seconds_count": 2}.items():
         assert (scrape(name, tenant="red"), scrape(name, tenant="blue")) == (value, 0), name
+    assert scrape("operation_seconds_count", tenant="red") == 1
+    assert scrape("posted_bytes_total", tenant="red", device="soft0", port="1") == 100
+    assert scrape("port_sent_bytes_total") == scrape("port_received_bytes_total") == 100
     assert scrape.all("refusals_total", reason="quota") == [0, 1]
     buckets = scrape.all("registration_seconds_bucket", tenant="red")
     assert buckets == sorted(buckets) and buckets[-1] == 2
@@ -150,8 +153,9 @@ def test_the_shared_counters_do_not_fall_when_a_tenant_is_forgotten(start_daemon
 @pytest.fixture
 def exported(start_daemon, connect, buffer):
     """The names of all samples."""
-    daemon = start_daemon(ON)
-    with connect(daemon).register_fd(buffer, 0, PAGE):
+    daemon = start_daemon(ON + 'defaults.limits.bandwidth = "1GB/s"')
+    client = connect(daemon)
+    with client.register_fd(buffer, 0, PAGE), client.endpoint():
         return {name for name, _, _ in Scrape(daemon).samples if name.startswith("rdmareg_")}
 
 
