@@ -91,9 +91,9 @@ def test_a_limit_comes_before_a_lesser_finding_and_concerns_only_the_process_tha
 
 def test_competition(start):
     host = start()
-    (other, _peer), memory = pair(host.blue), host.blue.allocate(64 * MIB, "w")
+    ends, memory = pair(host.blue), host.blue.allocate(64 * MIB, "w")
     for _ in range(1000):
-        other.write((memory, 0, 32 * MIB), memory.remote(), 32 * MIB)
+        ends[0].write((memory, 0, 32 * MIB), memory.remote(), 32 * MIB)
         host.a.write((host.target, 0, 32 * MIB), host.target.remote(), 32 * MIB)
     host.expect("competition", "turns of blue", "weight")
 
