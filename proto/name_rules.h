@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <string>
 #include <string_view>
 
@@ -12,6 +13,8 @@ namespace rdmareg::proto {
 inline constexpr size_t kMaxNameBytes = 255;
 inline constexpr size_t kMaxNameMetadataBytes = 4096;
 inline constexpr size_t kMaxNameParts = 64;
+inline constexpr uint64_t kMaxRevision = INT64_MAX;
+inline constexpr uint64_t kNoTimeLimitMs = INT64_MAX;
 
 // Each returns the cause and the remedy, or "" if nothing is wrong.
 
@@ -34,6 +37,12 @@ inline std::string FaultOfMetadata(size_t bytes) {
   if (bytes <= kMaxNameMetadataBytes) return "";
   return "the metadata has " + std::to_string(bytes) + " bytes, over the limit of " +
          std::to_string(kMaxNameMetadataBytes) + "; put more than that in the buffer";
+}
+
+inline std::string IncompleteName(const std::string& name) {
+  return name +
+         " is incomplete: an update did not finish, so it may mix two versions; replace it, pull "
+         "into it, or update it with `rewrite` and write all of it";
 }
 
 }  // namespace rdmareg::proto

@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "client/abi/guard.h"
+#include "client/names/watches.h"
 #include "client/session/client.h"
 #include "client/support/fork.h"
 #include "client/transfer/transfers.h"
@@ -21,6 +22,11 @@ struct rdmareg_client final : rdmareg::client::Client {
     return outcome;
   }
 
+  rdmareg::client::Status RenewRequests(rdmareg::client::Connection& connection) override {
+    return watches.Renew(connection);
+  }
+
+  rdmareg::client::names::Watches watches;
   rdmareg::client::Transfers transfers{*this};
   std::shared_ptr<rdmareg_client>
       self;  // The program's reference. Leases and endpoints have others.

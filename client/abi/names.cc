@@ -8,6 +8,7 @@
 
 #include "base/printable.h"
 #include "client/abi/handles.h"
+#include "client/abi/names.h"
 #include "proto/name_rules.h"
 
 namespace rdmareg::client::names {
@@ -15,6 +16,7 @@ namespace {
 
 static_assert(RDMAREG_MAX_NAME == proto::kMaxNameBytes);
 static_assert(RDMAREG_MAX_NAME_METADATA == proto::kMaxNameMetadataBytes);
+static_assert(RDMAREG_NO_TIME_LIMIT == proto::kNoTimeLimitMs);
 
 struct Listing : rdmareg_name_listing {
   std::deque<NameView> views;
@@ -41,23 +43,31 @@ struct Exported : rdmareg_name_keys {
   std::vector<const rdmareg_remote*> part_pointers;
 };
 
+Status CheckFlags(uint32_t flags, uint32_t known) {
+  if ((flags & ~known) == 0) return {};
+  return Fail(Reason::kInvalid, "flags %#x has bits that this library does not know", flags);
+}
+
+}  // namespace
+
 Status CheckSpelling(const char* name) {
   RDMAREG_TRY(NotNull(name, "name"));
   std::string fault = proto::FaultOfName(name);
   return fault.empty() ? Status() : Status(Reason::kInvalid, std::move(fault));
 }
 
-Status CheckFlags(uint32_t flags, uint32_t known) {
-  if ((flags & ~known) == 0) return {};
-  return Fail(Reason::kInvalid, "flags %#x has bits that this library does not know", flags);
+Result<std::string> ReadMetadata(const void* metadata, size_t length) {
+  if (std::string fault = proto::FaultOfMetadata(length); !fault.empty()) {
+    return Status(Reason::kInvalid, std::move(fault));
+  }
+  if (length == 0) return std::string();
+  RDMAREG_TRY(NotNull(metadata, "metadata"));
+  return std::string(static_cast<const char*>(metadata), length);
 }
 
 Result<NameOptions> OptionsOf(const rdmareg_name_options& given) {
   RDMAREG_TRY(CheckFlags(given.flags, RDMAREG_NAME_REPLACE | RDMAREG_NAME_RELAXED_ORDERING));
-  if (std::string fault = proto::FaultOfMetadata(given.metadata_length); !fault.empty()) {
-    return Status(Reason::kInvalid, std::move(fault));
-  }
-  if (given.metadata_length > 0) RDMAREG_TRY(NotNull(given.metadata, "metadata"));
+  RDMAREG_ASSIGN(std::string metadata, ReadMetadata(given.metadata, given.metadata_length));
   const bool relaxed = (given.flags & RDMAREG_NAME_RELAXED_ORDERING) != 0;
   const rdmareg_register_options keys{.size = sizeof keys,
                                       .access = given.access,
@@ -65,14 +75,17 @@ Result<NameOptions> OptionsOf(const rdmareg_name_options& given) {
                                       .devices = given.devices,
                                       .device_count = given.device_count};
   RDMAREG_ASSIGN(RegisterOptions checked, ReadOptions(&keys));
-  const auto* const metadata = static_cast<const char*>(given.metadata);
-  return NameOptions{std::move(checked),
-                     {metadata, metadata + given.metadata_length},
-                     given.ttl_ms,
+  return NameOptions{std::move(checked), std::move(metadata), given.ttl_ms,
                      (given.flags & RDMAREG_NAME_REPLACE) != 0};
 }
 
-}  // namespace
+const rdmareg_name_listing* NewListing(std::vector<NameInfo> names) {
+  auto made = std::make_unique<Listing>();
+  for (NameInfo& name : names) made->pointers.push_back(&made->views.emplace_back(std::move(name)));
+  made->names = made->pointers.data();
+  made->count = made->pointers.size();
+  return made.release();
+}
 
 extern "C" {
 
@@ -125,6 +138,7 @@ rdmareg_reason rdmareg_name_open(rdmareg_client* client, const char* name,
                 {.version = given.version,
                  .part = given.part,
                  .writable = (given.flags & RDMAREG_OPEN_WRITABLE) != 0,
+                 .or_revision = true,
                  .wait = std::chrono::milliseconds(given.wait_ms)});
   });
 }
@@ -161,12 +175,7 @@ rdmareg_reason rdmareg_name_list(rdmareg_client* client, const char* prefix,
   return WithConnection(client, [&](Connection& connection) -> Status {
     RDMAREG_TRY(NotNull(listing, "listing"));
     RDMAREG_ASSIGN(auto found, ListNames(connection, Printable(prefix == nullptr ? "" : prefix)));
-    auto made = std::make_unique<Listing>();
-    for (NameInfo& name : found)
-      made->pointers.push_back(&made->views.emplace_back(std::move(name)));
-    made->names = made->pointers.data();
-    made->count = made->pointers.size();
-    *listing = made.release();
+    *listing = NewListing(std::move(found));
     return {};
   });
 }

@@ -6,5 +6,6 @@
 #include "rdmareg/gpu.h"
 #include "rdmareg/names.h"
 #include "rdmareg/transfer.h"
+#include "rdmareg/update.h"
 
 #endif /* RDMAREG_H_ */

@@ -1,5 +1,6 @@
 #include "client/names/names.h"
 
+#include <cinttypes>
 #include <utility>
 
 #include "base/printable.h"
@@ -60,6 +61,10 @@ Result<Lease*> Begin(Client& client, const std::string& name, uint64_t length, c
   RDMAREG_ASSIGN(const NewPart part, make());
   RDMAREG_ASSIGN(NameLease lease,
                  CreateName(*connection, name, options, part.description, part.fds()));
+  if (lease.info.ttl_ms < std::min<uint64_t>(options.ttl_ms, RDMAREG_NO_TIME_LIMIT)) {
+    RDMAREG_LOG("max_name_ttl cuts the time limit of %s to %" PRIu64 " ms", name.c_str(),
+                lease.info.ttl_ms);
+  }
   return Adopt(client, *connection, std::move(lease), part.buffer);
 }
 

@@ -134,7 +134,7 @@ NameView::NameView(NameInfo given) : rdmareg_name_info{}, info_(std::move(given)
   for (const rdmareg_name_part& part : parts_) part_pointers_.push_back(&part);
   for (const std::string& device : info_.devices) devices_.push_back(device.c_str());
   static_cast<rdmareg_name_info&>(*this) = {.name = info_.name.c_str(),
-                                            .version = info_.version,
+                                            .version = info_.revision,
                                             .metadata = info_.metadata.data(),
                                             .metadata_length = info_.metadata.size(),
                                             .ttl_ms = info_.ttl_ms,
@@ -148,7 +148,10 @@ NameView::NameView(NameInfo given) : rdmareg_name_info{}, info_(std::move(given)
                                             .devices = devices_.data(),
                                             .device_count = devices_.size(),
                                             .endpoints = info_.endpoints.data(),
-                                            .endpoint_count = info_.endpoints.size()};
+                                            .endpoint_count = info_.endpoints.size(),
+                                            .instance = info_.version,
+                                            .state = info_.state,
+                                            .held = info_.held};
 }
 
 Result<NewPart> NewPart::Allocate(uint64_t length, const char* gpu) {

@@ -4,6 +4,7 @@
 
 #include <memory>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "client/memory/buffer.h"
@@ -29,6 +30,25 @@ class NameView : public rdmareg_name_info {
   std::vector<const char*> devices_;
 };
 
+// A name's state file, once it has been fetched. Thread-safe.
+class StateFileSlot {
+ public:
+  std::shared_ptr<const PrivateFd> Get() const {
+    const MutexLock lock(mutex_);
+    return file_;
+  }
+  std::shared_ptr<const PrivateFd> Set(PrivateFd file) {
+    auto made = std::make_shared<const PrivateFd>(std::move(file));
+    const MutexLock lock(mutex_);
+    if (file_ == nullptr) file_ = made;
+    return file_;
+  }
+
+ private:
+  mutable Mutex mutex_;
+  std::shared_ptr<const PrivateFd> file_ RDMAREG_GUARDED_BY(mutex_);
+};
+
 // Every buffer made here is one of these too. It is filled in before a lease on the buffer exists.
 struct Named {
   // Null for other memory.
@@ -36,6 +56,7 @@ struct Named {
 
   std::optional<NameView> view;
   uint32_t part = 0;
+  mutable StateFileSlot state_file;
 };
 
 // New memory, and what the daemon must be told of it.

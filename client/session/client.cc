@@ -98,7 +98,9 @@ Status Client::Reconnect() {
               .id = connection->epoch(),
               .message = "connected to the daemon again; peers need the new keys"});
   }
-  return RenewStale(*connection);
+  Status renewed = RenewStale(*connection);
+  renewed.Update(RenewRequests(*connection));
+  return renewed;
 }
 
 Status Client::RenewStale(Connection& connection) {

@@ -45,6 +45,11 @@ class Client : public LeaseOwner, public std::enable_shared_from_this<Client> {
   // Fails if the daemon has not confirmed that.
   Status Disconnect();
 
+  // 0 means the client's timeout.
+  Deadline DeadlineIn(uint32_t timeout_ms) const {
+    return timeout_ms == 0 ? NewDeadline() : Clock::now() + std::chrono::milliseconds(timeout_ms);
+  }
+
   // The current connection, or why there is none.
   Result<std::shared_ptr<Connection>> connection();
 
@@ -111,6 +116,9 @@ class Client : public LeaseOwner, public std::enable_shared_from_this<Client> {
   static const Status& StatusIn(const Result<T>& result) {
     return result.status();
   }
+
+  // Ends each Reconnect: higher layers ask again for what they had asked of the last connection.
+  virtual Status RenewRequests(Connection& connection) { return {}; }
 
   Status FetchRevocations() override;
   void ReleaseUnpinned(Lease& lease) override {

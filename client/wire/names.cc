@@ -27,6 +27,16 @@ constexpr Method<Rdmareg__V1__NameDone> kRemove{"/rdmareg.v1.Names/RemoveName",
                                                 &rdmareg__v1__name_done__descriptor};
 constexpr Method<Rdmareg__V1__ExportNameResponse> kExport{
     "/rdmareg.v1.Names/ExportName", &rdmareg__v1__export_name_response__descriptor};
+constexpr Method<Rdmareg__V1__AwaitNameResponse> kAwait{
+    "/rdmareg.v1.Names/AwaitName", &rdmareg__v1__await_name_response__descriptor};
+constexpr Method<Rdmareg__V1__NameDone> kWatch{"/rdmareg.v1.Names/WatchName",
+                                               &rdmareg__v1__name_done__descriptor};
+constexpr Method<Rdmareg__V1__OpenNameStateResponse> kOpenState{
+    "/rdmareg.v1.Names/OpenNameState", &rdmareg__v1__open_name_state_response__descriptor};
+constexpr Method<Rdmareg__V1__BeginUpdateResponse> kBeginUpdate{
+    "/rdmareg.v1.Names/BeginUpdate", &rdmareg__v1__begin_update_response__descriptor};
+constexpr Method<Rdmareg__V1__EndUpdateResponse> kEndUpdate{
+    "/rdmareg.v1.Names/EndUpdate", &rdmareg__v1__end_update_response__descriptor};
 constexpr Method<Rdmareg__V1__NameDone> kKeepEndpoint{"/rdmareg.v1.Names/KeepEndpoint",
                                                       &rdmareg__v1__name_done__descriptor};
 constexpr Method<Rdmareg__V1__NameDone> kDropEndpoint{"/rdmareg.v1.Names/DropEndpoint",
@@ -56,7 +66,10 @@ NameInfo InfoOf(const Rdmareg__V1__Name& name) {
                 .leases = name.leases,
                 .expires_in_ms = name.expires_in_ms,
                 .stored = name.stored != 0,
-                .endpoints = {name.endpoints, name.endpoints + name.n_endpoints}};
+                .endpoints = {name.endpoints, name.endpoints + name.n_endpoints},
+                .revision = name.revision != 0 ? name.revision : name.version,
+                .state = NumberOf(name.state),
+                .held = name.held != 0};
   for (const Rdmareg__V1__NamePart* part : std::span(name.parts, name.n_parts)) {
     info.parts.push_back({part->length, part->gpu, part->pci_address, part->allocation_bytes,
                           part->offset, Bytes(part->ipc_handle), part->ipc_offset});
@@ -126,6 +139,7 @@ Rdmareg__V1__CreateNameRequest CreateRequest(const std::string& name, const Name
   request.access = options.keys.access;
   request.relaxed_ordering = options.keys.has(RDMAREG_RELAXED_ORDERING);
   request.replace = options.replace;
+  request.revision = options.revision;
   request.devices = devices.data();
   request.n_devices = devices.size();
   return request;
@@ -142,6 +156,36 @@ Rdmareg__V1__KeptEndpointRequest EndpointRequest(const std::string& name, uint64
   request.name = Text(name);
   request.endpoint = endpoint;
   return request;
+}
+
+Rdmareg__V1__EndUpdateRequest EndRequest(const std::string& name, uint64_t version, uint64_t update,
+                                         const UpdateEnd& end) {
+  Rdmareg__V1__EndUpdateRequest request = RDMAREG__V1__END_UPDATE_REQUEST__INIT;
+  request.name = Text(name);
+  request.version = version;
+  request.update = update;
+  request.outcome = static_cast<Rdmareg__V1__EndUpdateRequest__Outcome>(end.outcome);
+  request.revision = end.revision;
+  request.replace_metadata = end.metadata.has_value();
+  if (end.metadata) request.metadata = Bytes(*end.metadata);
+  return request;
+}
+
+// Calls `ask` with the milliseconds that the daemon may wait, at least 1, until it returns true.
+// The result is false if the deadline comes first.
+Result<bool> WaitInPeriods(Connection& connection, Deadline deadline,
+                           const std::function<Result<bool>(uint32_t wait_ms)>& ask) {
+  for (InterruptPoll interrupt;;) {
+    const Deadline next = std::min(deadline, Clock::now() + kWaitPeriod);
+    const bool may_wait = connection.waiting_calls()++ < kMaxWaitingCalls;
+    const int64_t left = std::chrono::ceil<std::chrono::milliseconds>(next - Clock::now()).count();
+    if (!may_wait) --connection.waiting_calls();
+    Result<bool> done = ask(std::max<int64_t>(1, may_wait ? left : 0));
+    if (may_wait) --connection.waiting_calls();
+    if (!done.ok() || *done || Clock::now() >= deadline) return done;
+    std::this_thread::sleep_until(next);
+    RDMAREG_TRY(interrupt.Check());
+  }
 }
 
 }  // namespace
@@ -191,28 +235,23 @@ Result<NameLease> OpenName(Connection& connection, const std::string& name,
   request.part = options.part;
   request.writable = options.writable;
   request.keys_only = options.keys_only;
-  const Deadline deadline = Clock::now() + options.wait;
-  for (InterruptPoll interrupt;;) {
-    const Deadline next = std::min(deadline, Clock::now() + kWaitPeriod);
-    const bool may_wait = connection.waiting_calls()++ < kMaxWaitingCalls;
-    // Without any wait, the daemon would call a missing name an error.
-    const int64_t left = std::chrono::ceil<std::chrono::milliseconds>(next - Clock::now()).count();
-    request.wait_ms = options.wait.count() == 0 ? 0 : std::max<int64_t>(1, may_wait ? left : 0);
-    if (!may_wait) --connection.waiting_calls();
-    const auto reply = Call(connection, kOpen, request.base,
-                            {.extra_time = std::chrono::milliseconds(request.wait_ms),
-                             .repeat_while_busy = connection.timeout()},
-                            ReleaseUnwanted);
-    if (may_wait) --connection.waiting_calls();
-    RDMAREG_TRY(reply.status());
-    if ((*reply)->lease != nullptr) return LeaseOf(connection, **reply);
-    if (Clock::now() >= deadline) {
-      return Fail(Reason::kTimeout, "nobody committed %s in time; check its writer, or wait longer",
-                  name.c_str());
-    }
-    std::this_thread::sleep_until(next);
-    RDMAREG_TRY(interrupt.Check());
-  }
+  request.or_revision = options.or_revision;
+  NameLease lease;
+  const auto ask = [&](uint32_t wait_ms) -> Result<bool> {
+    // Without any wait, the daemon calls a missing name an error.
+    request.wait_ms = options.wait.count() == 0 ? 0 : wait_ms;
+    RDMAREG_ASSIGN(const auto reply, Call(connection, kOpen, request.base,
+                                          {.extra_time = std::chrono::milliseconds(request.wait_ms),
+                                           .repeat_while_busy = connection.timeout()},
+                                          ReleaseUnwanted));
+    if (reply->lease == nullptr) return false;
+    RDMAREG_ASSIGN(lease, LeaseOf(connection, *reply));
+    return true;
+  };
+  RDMAREG_ASSIGN(const bool opened, WaitInPeriods(connection, Clock::now() + options.wait, ask));
+  if (opened) return lease;
+  return Fail(Reason::kTimeout, "nobody committed %s in time; check its writer, or wait longer",
+              name.c_str());
 }
 
 Result<std::vector<NameInfo>> ListNames(Connection& connection, const std::string& prefix) {
@@ -235,11 +274,70 @@ Result<ExportedName> ExportName(Connection& connection, const std::string& name)
   RDMAREG_ASSIGN(const auto reply, Call(connection, kExport, NameRequest(name).base));
   if (reply->name == nullptr || reply->name->n_parts != reply->n_parts) return Incomplete();
   ExportedName exported{.info = InfoOf(*reply->name)};
+  exported.info.version = 0;  // This reply has the revision in its place.
   for (const Rdmareg__V1__Lease* part : std::span(reply->parts, reply->n_parts)) {
     RDMAREG_ASSIGN(exported.parts.emplace_back(), ParseKeys(part, connection));
   }
   RDMAREG_ASSIGN(exported.stamp, ParseKeys(reply->stamp, connection));
   return exported;
+}
+
+Result<NameInfo> AwaitName(Connection& connection, const std::string& name, uint64_t revision,
+                           Deadline deadline) {
+  Rdmareg__V1__AwaitNameRequest request = RDMAREG__V1__AWAIT_NAME_REQUEST__INIT;
+  request.name = Text(name);
+  request.revision = revision;
+  NameInfo found;
+  const auto ask = [&](uint32_t wait_ms) -> Result<bool> {
+    request.wait_ms = wait_ms;
+    RDMAREG_ASSIGN(const auto reply, Call(connection, kAwait, request.base,
+                                          {.extra_time = std::chrono::milliseconds(wait_ms)}));
+    if (reply->name != nullptr) found = InfoOf(*reply->name);
+    return reply->name != nullptr;
+  };
+  RDMAREG_ASSIGN(const bool changed, WaitInPeriods(connection, deadline, ask));
+  if (changed) return found;
+  return Fail(Reason::kTimeout,
+              "no new version of %s came in time; check its writer, or wait longer", name.c_str());
+}
+
+Status WatchName(Connection& connection, const std::string& name, bool wanted) {
+  Rdmareg__V1__WatchNameRequest request = RDMAREG__V1__WATCH_NAME_REQUEST__INIT;
+  request.name = Text(name);
+  request.stop = !wanted;
+  return Call(connection, kWatch, request.base).status();
+}
+
+Result<PrivateFd> OpenNameState(Connection& connection, const NameInfo& name) {
+  Rdmareg__V1__OpenNameStateRequest request = RDMAREG__V1__OPEN_NAME_STATE_REQUEST__INIT;
+  request.name = Text(name.name);
+  request.version = name.version;
+  RDMAREG_ASSIGN(
+      const auto reply,
+      Call(connection, kOpenState, request.base, {.repeat_while_busy = connection.timeout()},
+           [](Connection& on, const auto& late) { on.DropDescriptor(late.descriptor_id); }));
+  return connection.TakeDescriptor(reply->descriptor_id);
+}
+
+Result<uint64_t> BeginUpdate(Connection& connection, const NameInfo& name, bool rewrite) {
+  Rdmareg__V1__BeginUpdateRequest request = RDMAREG__V1__BEGIN_UPDATE_REQUEST__INIT;
+  request.name = Text(name.name);
+  request.version = name.version;
+  request.rewrite = rewrite;
+  const auto undo = [text = name.name, version = name.version](Connection& on, const auto& late) {
+    const UpdateEnd unchanged{.outcome = UpdateEnd::Outcome::kUnchanged};
+    on.Post(kEndUpdate.path, EncodeRequest(EndRequest(text, version, late.update, unchanged).base));
+  };
+  RDMAREG_ASSIGN(const auto reply, Call(connection, kBeginUpdate, request.base,
+                                        {.repeat_while_busy = connection.timeout()}, undo));
+  return reply->update != 0 ? Result<uint64_t>(reply->update) : Incomplete();
+}
+
+Result<uint64_t> EndUpdate(Connection& connection, const NameInfo& name, uint64_t update,
+                           const UpdateEnd& end) {
+  const auto request = EndRequest(name.name, name.version, update, end);
+  RDMAREG_ASSIGN(const auto reply, Call(connection, kEndUpdate, request.base));
+  return reply->revision;
 }
 
 Status KeepEndpoint(Connection& connection, const std::string& name, uint64_t endpoint) {

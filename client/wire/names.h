@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -45,6 +46,9 @@ struct NameInfo {
   uint64_t expires_in_ms = 0;
   bool stored = false;
   std::vector<uint64_t> endpoints;
+  uint64_t revision = 0;
+  uint32_t state = RDMAREG_NAME_WHOLE;
+  bool held = false;
 };
 
 // A lease on one part of a name.
@@ -64,6 +68,7 @@ struct NameOptions {
   std::string metadata;
   uint64_t ttl_ms = 0;
   bool replace = false;
+  uint64_t revision = 0;
 };
 
 // Fails as CreateName would, for what can be told before the memory has been allocated.
@@ -82,6 +87,7 @@ struct OpenOptions {
   uint32_t part = 0;
   bool writable = false;
   bool keys_only = false;  // The caller has the memory mapped already.
+  bool or_revision = false;
   std::chrono::milliseconds wait{};
 };
 Result<NameLease> OpenName(Connection& connection, const std::string& name,
@@ -96,6 +102,24 @@ struct ExportedName {
   Keys stamp;
 };
 Result<ExportedName> ExportName(Connection& connection, const std::string& name);
+
+Result<NameInfo> AwaitName(Connection& connection, const std::string& name, uint64_t revision,
+                           Deadline deadline);
+Status WatchName(Connection& connection, const std::string& name, bool wanted);
+Result<PrivateFd> OpenNameState(Connection& connection, const NameInfo& name);
+
+// This mirrors EndUpdateRequest.
+struct UpdateEnd {
+  enum class Outcome : uint8_t { kAbandoned, kUnchanged, kFinished };
+
+  Outcome outcome = Outcome::kAbandoned;
+  uint64_t revision = 0;
+  std::optional<std::string> metadata{};
+};
+// They return the update's id and the revision.
+Result<uint64_t> BeginUpdate(Connection& connection, const NameInfo& name, bool rewrite);
+Result<uint64_t> EndUpdate(Connection& connection, const NameInfo& name, uint64_t update,
+                           const UpdateEnd& end);
 
 Status KeepEndpoint(Connection& connection, const std::string& name, uint64_t endpoint);
 Status DropEndpoint(Connection& connection, const std::string& name, uint64_t endpoint);

@@ -133,14 +133,16 @@ void Fill(const TenantStats& stats, v1::TenantInfo::Counters& counters) {
 
 const char* StateOf(const NameInfo& name) {
   if (!name.committed) return "draft";
-  return name.holds > 0 ? "open" : "idle";
+  if (name.condition == NameCondition::kUpdating) return "updating";
+  if (name.condition == NameCondition::kIncomplete) return "incomplete";
+  return name.holds > 0 || name.held_by_lock ? "open" : "idle";
 }
 
 v1::NameInfo DescribeName(const Tenant& tenant, const NameInfo& name) {
   v1::NameInfo info;
   info.set_tenant(tenant.name());
   info.set_name(name.terms.name);
-  info.set_version(name.terms.version);
+  info.set_version(name.contents.revision);
   info.set_state(StateOf(name));
   for (const PartTerms& part : name.parts) {
     v1::NameInfo::Part& added = *info.add_parts();

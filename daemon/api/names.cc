@@ -6,30 +6,28 @@
 #include "daemon/names/messages.h"
 #include "daemon/session/device_choice.h"
 #include "daemon/support/log.h"
-#include "proto/name_rules.h"
 
 namespace rdmareg {
 namespace {
 
 constexpr absl::Duration kDefaultTtl = absl::Hours(1);
-constexpr absl::Duration kLongestTtl = absl::Hours(24 * 365 * 100);  // The clock holds 292 years.
 constexpr int kNamesPerReply = 64;
 
 NameTable& TableOf(const Client& client) { return *client.state().names; }
 
 absl::StatusOr<NameTerms> ReadTerms(const Client& client, const v1::CreateNameRequest& request) {
   RETURN_IF_ERROR(CheckName(request.name()));
-  if (const std::string fault = proto::FaultOfMetadata(request.metadata().size()); !fault.empty()) {
-    return MakeError(Reason::kInvalid, fault);
-  }
+  RETURN_IF_ERROR(CheckMetadata(request.metadata()));
+  RETURN_IF_ERROR(CheckRevision(request.revision()));
   RETURN_IF_ERROR(CheckDeviceCount(request.devices_size()));
   const absl::Duration asked = request.ttl_ms() == 0
                                    ? kDefaultTtl
                                    : absl::Milliseconds(static_cast<double>(request.ttl_ms()));
   return NameTerms{.name = request.name(),
                    .version = NewVersionId(),
+                   .revision = request.revision(),
                    .metadata = request.metadata(),
-                   .ttl = std::min({asked, client.tenant().policy()->max_name_ttl, kLongestTtl}),
+                   .ttl = TimeLimit(std::min(asked, client.tenant().policy()->max_name_ttl)),
                    .access = request.access() | kLocalWrite,
                    .relaxed = request.relaxed_ordering(),
                    .origin = client.directory(),
@@ -149,6 +147,11 @@ absl::Status OpenHeld(Client& client, const NameTable::Hold& hold,
     return Error(Reason::kRange, "%s has no part %d; its %d are numbered from 0", request.name(),
                  request.part(), parts.size());
   }
+  // A writer must be able to open it, to make it whole again.
+  if (hold->version().condition() == NameCondition::kIncomplete && !request.writable() &&
+      !request.keys_only()) {
+    return hold->version().Incomplete();
+  }
   RETURN_IF_ERROR(GrantPart(client, hold, request.part(), request.writable(), grant));
   if (request.keys_only()) return absl::OkStatus();
   const absl::StatusOr<uint64_t> sent =
@@ -174,7 +177,9 @@ void OpenBy(NameClock::time_point deadline, const v1::OpenNameRequest& request,
   if (cancellation.stop_requested()) {
     return call->Answer(Error(Reason::kCancelled, "the caller gave up"), grant);
   }
-  auto hold = table.Find(request.name(), request.version(), client->id());
+  const VersionId version =
+      request.or_revision() ? table.Resolve(request.name(), request.version()) : request.version();
+  auto hold = table.Find(request.name(), version, client->id());
   if (hold.ok()) {
     const absl::Status opened = OpenHeld(*client, *hold, request, grant);
     hold->reset();  // Before the answer, or the client's next call could find it still held.
@@ -186,7 +191,7 @@ void OpenBy(NameClock::time_point deadline, const v1::OpenNameRequest& request,
   if (NameClock::now() >= deadline) return call->Answer(absl::OkStatus(), grant);
 
   Log(Severity::kDebug, "client %d waits for the name %s", client->id(), request.name());
-  table.Await(request.name(), client->id(), deadline,
+  table.Await(request.name(), std::nullopt, client->id(), deadline,
               [deadline, request, call = std::move(call)]() mutable {
                 OpenBy(deadline, request, std::move(call));
               });
@@ -228,10 +233,16 @@ absl::Status Export(Client& client, const v1::NameRequest& request,
                  request.name());
   }
   RETURN_IF_ERROR(DomainsFor(client, *version).status());
-  ASSIGN_OR_RETURN(const Lease* const stamp, version->Stamp(client.host().epoch));
+  ASSIGN_OR_RETURN(const auto stamp, version->Stamp(client.host().epoch));
+  const NameInfo info = TableOf(client).Describe(*version);
+  if (info.condition == NameCondition::kIncomplete) return version->Incomplete();
+  if (info.condition == NameCondition::kUpdating) {
+    return Error(Reason::kBusy, "%s is being updated; wait for its next version", request.name());
+  }
   Fill(*stamp, *response.mutable_stamp());
   for (const NamePart* part : version->parts()) Fill(part->lease(), *response.add_parts());
-  Fill(TableOf(client).Describe(*version), *response.mutable_name());
+  Fill(info, *response.mutable_name());
+  response.mutable_name()->set_version(info.contents.revision);
   return absl::OkStatus();
 }
 
@@ -280,6 +291,7 @@ void AddNamesService(Router& router) {
   router.Add("Names.KeepEndpoint", KeepEndpoint);
   router.Add("Names.DropEndpoint", DropEndpoint, Router::Kind::kRelease);
   router.Add("Names.ResumeEndpoint", ResumeEndpoint);
+  AddNameUpdates(router);
 }
 
 }  // namespace rdmareg

@@ -16,6 +16,8 @@ class CreateEndpointResponse;
 void AddRegistryService(const Host& host, Router& router);
 void AddEndpointsService(Router& router);
 void AddNamesService(Router& router);
+// The part of that service which concerns new versions and updates in place.
+void AddNameUpdates(Router& router);
 
 // Makes an endpoint the client's, sends it the descriptors and describes it. On a worker.
 absl::Status GiveEndpoint(Client& client, const EndpointHold& endpoint, QueueId queue,

@@ -23,13 +23,18 @@ std::string Places(const v1::NameInfo& name) {
   return absl::StrJoin(places, ",");
 }
 
+std::string Expiry(const v1::NameInfo& name) {
+  if (name.expires_in_seconds() == INT64_MAX) return "never";
+  const bool running = name.state() == "idle" || name.expires_in_seconds() != 0;
+  return running ? FormatAge(name.expires_in_seconds()) : "";
+}
+
 std::string Render(const v1::NameListing& listing) {
   Table table({"TENANT", "NAME", "STATE", ">SIZE", ">LEASES", ">ENDPOINTS", ">AGE", ">EXPIRES",
                "STORED", "MEMORY"});
   for (const v1::NameInfo& name : listing.names()) {
     table.Add(name.tenant(), name.name(), name.state(), FormatSize(name.bytes()), name.leases(),
-              name.endpoints_size(), FormatAge(name.age_seconds()),
-              name.state() == "idle" ? FormatAge(name.expires_in_seconds()) : "",
+              name.endpoints_size(), FormatAge(name.age_seconds()), Expiry(name),
               name.stored() ? "yes" : "no", Places(name));
   }
   return table.ToString();

@@ -9,7 +9,7 @@ namespace rdmareg {
 void Fill(const NameInfo& info, v1::Name& message) {
   message.set_name(info.terms.name);
   message.set_version(info.terms.version);
-  message.set_metadata(info.terms.metadata);
+  message.set_metadata(info.contents.metadata);
   message.set_ttl_ms(absl::ToInt64Milliseconds(info.terms.ttl));
   message.set_access(info.terms.access);
   message.set_relaxed_ordering(info.terms.relaxed);
@@ -29,11 +29,24 @@ void Fill(const NameInfo& info, v1::Name& message) {
   message.set_expires_in_ms(absl::ToInt64Milliseconds(info.expires_in));
   message.set_stored(info.stored);
   for (const uint64_t id : info.endpoints) message.add_endpoints(id);
+  message.set_revision(info.contents.revision);
+  message.set_state(static_cast<v1::Name::State>(info.condition));
+  message.set_held(info.held_by_lock);
 }
 
 absl::Status CheckName(const std::string& name) {
   const std::string fault = proto::FaultOfName(name);
   return fault.empty() ? absl::OkStatus() : MakeError(Reason::kInvalid, fault);
+}
+
+absl::Status CheckMetadata(const std::string& metadata) {
+  const std::string fault = proto::FaultOfMetadata(metadata.size());
+  return fault.empty() ? absl::OkStatus() : MakeError(Reason::kInvalid, fault);
+}
+
+absl::Status CheckRevision(uint64_t revision) {
+  if (revision <= proto::kMaxRevision) return absl::OkStatus();
+  return Error(Reason::kInvalid, "version %d is too high; give the source's own", revision);
 }
 
 absl::StatusOr<PartTerms> ReadPart(const v1::NamePart& message) {

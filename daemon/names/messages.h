@@ -11,6 +11,8 @@ namespace rdmareg {
 void Fill(const NameInfo& info, v1::Name& message);
 
 absl::Status CheckName(const std::string& name);
+absl::Status CheckMetadata(const std::string& metadata);
+absl::Status CheckRevision(uint64_t revision);
 absl::StatusOr<PartTerms> ReadPart(const v1::NamePart& message);
 
 }  // namespace rdmareg

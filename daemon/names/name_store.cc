@@ -40,6 +40,8 @@ std::string ShareableLabel(VersionId version, size_t part) {
   return absl::StrFormat("%x.s%d", version, part);
 }
 
+std::string StateLabel(VersionId version) { return absl::StrFormat("%x.u", version); }
+
 bool NameStore::Store(const NameVersion& version) {
   const VersionId id = version.terms().version;
   {
@@ -80,6 +82,30 @@ absl::Status NameStore::Send(VersionId version, const std::vector<Item>& items) 
   }
   for (const Item& item : items) RETURN_IF_ERROR(StoreWithManager(item.label, item.fd));
   return absl::OkStatus();
+}
+
+absl::Status NameStore::StoreStateFile(VersionId version, int fd) {
+  const std::string label = StateLabel(version);
+  {
+    absl::MutexLock lock(&mu_);
+    if (!labels_.contains(version)) return absl::OkStatus();
+    if (used_ >= kCapacity) {
+      return Error(Reason::kExhausted,
+                   "the service manager's store has no room for the name's state; remove a name");
+    }
+    ++used_;
+  }
+  absl::Status sent = StoreWithManager(label, fd);
+  {
+    absl::MutexLock lock(&mu_);
+    if (const auto entry = labels_.find(version); sent.ok() && entry != labels_.end()) {
+      entry->second.insert(entry->second.begin(), label);
+      return sent;
+    }
+    --used_;
+  }
+  RemoveFromManager(label);  // The version may have left the store meanwhile.
+  return sent;
 }
 
 void NameStore::Unstore(VersionId version) {

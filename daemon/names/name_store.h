@@ -12,11 +12,12 @@ namespace rdmareg {
 
 inline constexpr uint32_t kStoredNameFormat = 1;
 
-// A stored version is a memfd with its StoredName, and its parts' descriptors. These are what the
-// store calls them. Each starts with the version in hexadecimal and a dot.
+// A stored version is a memfd with its StoredName, its parts' descriptors and any state file. These
+// are what the store calls them. Each starts with the version in hexadecimal and a dot.
 std::string IndexLabel(VersionId version);
 std::string BufferLabel(VersionId version, size_t part);
 std::string ShareableLabel(VersionId version, size_t part);
+std::string StateLabel(VersionId version);
 
 // Keeps committed versions in the service manager's descriptor store, where the next daemon finds
 // them. Thread-safe.
@@ -29,6 +30,8 @@ class NameStore {
   // Both may block. Store returns false if there is no store, or no room in it.
   bool Store(const NameVersion& version) ABSL_LOCKS_EXCLUDED(mu_);
   void Unstore(VersionId version) ABSL_LOCKS_EXCLUDED(mu_);
+  // Does nothing unless the version is in the store. May block.
+  absl::Status StoreStateFile(VersionId version, int fd) ABSL_LOCKS_EXCLUDED(mu_);
 
   // Takes over what the last daemon stored, so that Store has nothing left to do for it.
   void Inherit(VersionId version, std::vector<std::string> labels) ABSL_LOCKS_EXCLUDED(mu_);

@@ -10,6 +10,7 @@ namespace rdmareg {
 namespace {
 
 constexpr size_t kEndReasonsKept = 256;
+constexpr std::chrono::seconds kLookPeriod{1};
 
 }  // namespace
 
@@ -77,11 +78,50 @@ absl::Status NameTable::Commit(const std::string& name, VersionId id, uint64_t w
   (*draft)->committed = true;
   (*draft)->stored = stored;
   RecordEnd(name, absl::OkStatus());
-  Resume([&](const Waiter& waiter) { return waiter.name == name; }, after_unlock);
   Name& slot = names_.at(name);
   const VersionId replaced = std::exchange(slot.current, std::exchange(slot.draft, 0));
   if (replaced != 0) Unpublish(replaced, after_unlock);
+  Announce(name, after_unlock);
   return absl::OkStatus();
+}
+
+absl::StatusOr<const StateFile*> NameTable::MakeStateFile(const Hold& hold) {
+  NameVersion& version = hold->version();
+  if (!Describe(version).committed) {
+    return Error(Reason::kInvalid, "%s is a draft, which nobody else sees; commit it first",
+                 version.terms().name);
+  }
+  return version.MakeStateFile(
+      [&](int fd) { return store_.StoreStateFile(version.terms().version, fd); });
+}
+
+absl::StatusOr<uint64_t> NameTable::BeginUpdate(const Hold& hold, uint64_t client, bool rewrite) {
+  const NameTerms& terms = hold->version().terms();
+  {
+    absl::MutexLock lock(&mu_);
+    if (Retired(versions_.at(terms.version))) {
+      return Error(Reason::kStale, "%s has been replaced or removed; open it anew", terms.name);
+    }
+  }
+  return hold->version().BeginUpdate(client, rewrite);
+}
+
+absl::StatusOr<uint64_t> NameTable::EndUpdate(const Hold& hold, const UpdateEnd& end) {
+  ASSIGN_OR_RETURN(const uint64_t revision, hold->version().EndUpdate(end));
+  const NameTerms& terms = hold->version().terms();
+  RunAfterUnlock after_unlock;
+  absl::MutexLock lock(&mu_);
+  if (!Retired(versions_.at(terms.version))) Announce(terms.name, after_unlock);
+  return revision;
+}
+
+void NameTable::Forget(uint64_t client) {
+  watchers_.RemoveAll(client);
+  RunAfterUnlock after_unlock;
+  absl::MutexLock lock(&mu_);
+  for (const auto& [id, entry] : versions_) {
+    if (entry.version->ForgetUpdater(client)) Announce(entry.version->terms().name, after_unlock);
+  }
 }
 
 void NameTable::ReleaseHold(VersionId id, bool creator) {
@@ -101,9 +141,18 @@ void NameTable::ReleaseHold(VersionId id, bool creator) {
   if (--entry.holds > 0) return;
   if (Retired(entry)) return after_unlock.Destroy(versions_.extract(id));
 
-  const absl::Duration ttl = std::min(terms.ttl, tenant().policy()->max_name_ttl);
-  entry.expiry = NameClock::now() + absl::ToChronoNanoseconds(ttl);
+  entry.expiry = ExpiryFrom(NameClock::now(), entry);
+  entry.held_by_lock = false;
+  entry.next_look = {};
+  if (entry.version->state_file() != nullptr) return after_unlock.Run([this] { Tick(); });
   WakeBy(entry.expiry, after_unlock);
+}
+
+NameClock::time_point NameTable::ExpiryFrom(NameClock::time_point now, const Entry& entry) const {
+  const absl::Duration ttl =
+      TimeLimit(std::min(entry.version->terms().ttl, tenant().policy()->max_name_ttl));
+  return ttl == absl::InfiniteDuration() ? NameClock::time_point::max()
+                                         : now + absl::ToChronoNanoseconds(ttl);
 }
 
 void NameTable::OnRevoked(VersionId id, const std::string& why) {
@@ -135,12 +184,12 @@ void NameTable::NoteLost(const std::string& name, const absl::Status& why) {
   RecordEnd(name, why);
 }
 
-void NameTable::Await(const std::string& name, uint64_t client, NameClock::time_point deadline,
-                      absl::AnyInvocable<void()> resume) {
+void NameTable::Await(const std::string& name, std::optional<uint64_t> seen, uint64_t client,
+                      NameClock::time_point deadline, absl::AnyInvocable<void()> resume) {
   RunAfterUnlock after_unlock;
   absl::MutexLock lock(&mu_);
-  waiters_.push_back({name, client, deadline, std::move(resume)});
-  if (closed_ || Current(name).ok()) {
+  waiters_.push_back({name, seen, client, deadline, std::move(resume)});
+  if (closed_ || Satisfied(waiters_.back())) {
     Resume([&](const Waiter& waiter) { return waiter.name == name; }, after_unlock);
   } else {
     WakeBy(deadline, after_unlock);
@@ -153,8 +202,31 @@ void NameTable::EndWaits(uint64_t client) {
   Resume([&](const Waiter& waiter) { return waiter.client == client; }, after_unlock);
 }
 
+void NameTable::LookForLocks(NameClock::time_point now) {
+  std::vector<std::shared_ptr<NameVersion>> idle;
+  {
+    absl::MutexLock lock(&mu_);
+    for (const auto& [id, entry] : versions_) {
+      if (entry.holds == 0 && entry.next_look <= now && entry.version->state_file() != nullptr) {
+        idle.push_back(entry.version);
+      }
+    }
+  }
+  for (const std::shared_ptr<NameVersion>& version : idle) {
+    const bool held = version->state_file()->Held();
+    absl::MutexLock lock(&mu_);
+    const auto found = versions_.find(version->terms().version);
+    if (found == versions_.end()) continue;
+    Entry& entry = found->second;
+    if (std::exchange(entry.held_by_lock, held) || held) entry.expiry = ExpiryFrom(now, entry);
+    // A process that has the file can take a hold at any time, so the last look is at the expiry.
+    entry.next_look = held ? now + kLookPeriod : entry.expiry;
+  }
+}
+
 void NameTable::Tick() {
   const NameClock::time_point now = NameClock::now();
+  LookForLocks(now);
   NameClock::time_point next = NameClock::time_point::max();
   const auto due = [&](NameClock::time_point when) {
     if (when > now) next = std::min(next, when);
@@ -166,9 +238,14 @@ void NameTable::Tick() {
   absl::MutexLock lock(&mu_);
   Resume([&](const Waiter& waiter) { return due(waiter.deadline); }, after_unlock);
   for (const auto& [id, entry] : versions_) {
-    if (entry.holds == 0 && due(entry.expiry)) expired.push_back(id);
+    if (entry.holds > 0) continue;
+    if (entry.held_by_lock) {
+      next = std::min(next, entry.next_look);
+    } else if (due(entry.expiry)) {
+      expired.push_back(id);
+    }
   }
-  if (next != NameClock::time_point::max()) WakeBy(next, after_unlock);
+  WakeBy(next, after_unlock);
   for (const VersionId id : expired) {
     Retire(id, Error(Reason::kExpired, "it expired, with no client for all of its time limit"),
            after_unlock);
@@ -199,6 +276,7 @@ void NameTable::Retire(VersionId id, const absl::Status& why, RunAfterUnlock& af
     slot.current = 0;
     after_unlock.Destroy(std::exchange(slot.endpoints, {}));
     RecordEnd(name, why);
+    Announce(name, after_unlock);
   }
   if (slot.current == 0 && slot.draft == 0) names_.erase(name);
   if (!why.ok()) {
@@ -215,6 +293,16 @@ void NameTable::Unpublish(VersionId id, RunAfterUnlock& after_unlock) {
   entry.version->InvalidateStamp();
   if (std::exchange(entry.stored, false)) after_unlock.Run([this, id] { store_.Unstore(id); });
   if (entry.holds == 0) after_unlock.Destroy(versions_.extract(id));
+}
+
+void NameTable::Announce(const std::string& name, RunAfterUnlock& after_unlock) {
+  Resume(
+      [&](const Waiter& waiter) {
+        mu_.AssertHeld();
+        return waiter.name == name && Satisfied(waiter);
+      },
+      after_unlock);
+  after_unlock.Run([this, name] { watchers_.Announce(name); });
 }
 
 void NameTable::RecordEnd(const std::string& name, const absl::Status& why) {
@@ -236,6 +324,7 @@ void NameTable::Resume(absl::FunctionRef<bool(const Waiter&)> due, RunAfterUnloc
 }
 
 void NameTable::WakeBy(NameClock::time_point when, RunAfterUnlock& after_unlock) {
+  if (when == NameClock::time_point::max()) return;
   after_unlock.Run(
       [this, when] { loop_.Post([self = shared_from_this(), when] { self->SetTimer(when); }); });
 }
@@ -282,6 +371,19 @@ absl::StatusOr<VersionId> NameTable::Current(const std::string& name) const {
                tenant().name(), name);
 }
 
+uint64_t NameTable::WholeRevision(const std::string& name) const {
+  const absl::StatusOr<VersionId> current = Current(name);
+  if (!current.ok()) return 0;
+  const NameVersion& version = *versions_.at(*current).version;
+  return version.condition() == NameCondition::kWhole ? version.revision() : 0;
+}
+
+bool NameTable::Satisfied(const Waiter& waiter) const {
+  if (!waiter.seen) return Current(waiter.name).ok();
+  const uint64_t revision = WholeRevision(waiter.name);
+  return revision != 0 && revision != *waiter.seen;
+}
+
 absl::StatusOr<NameTable::Entry*> NameTable::Draft(const std::string& name, VersionId version,
                                                    uint64_t writer) {
   // The caller has a hold, and another client's draft gives none.
@@ -317,6 +419,19 @@ absl::StatusOr<NameTable::Hold> NameTable::Find(const std::string& name, Version
   }
   ++found->second.holds;
   return std::make_shared<NameHold>(shared_from_this(), found->second.version, /*creator=*/false);
+}
+
+VersionId NameTable::Resolve(const std::string& name, uint64_t number) const {
+  absl::MutexLock lock(&mu_);
+  const auto named = [&](const Entry& entry) { return entry.version->terms().name == name; };
+  if (const auto own = versions_.find(number); own != versions_.end() && named(own->second)) {
+    return number;
+  }
+  const auto found = std::find_if(versions_.rbegin(), versions_.rend(), [&](const auto& each) {
+    const Entry& entry = each.second;
+    return named(entry) && entry.committed && entry.version->revision() == number;
+  });
+  return found != versions_.rend() ? found->first : number;
 }
 
 absl::StatusOr<std::shared_ptr<NameVersion>> NameTable::Peek(const std::string& name) const {
@@ -371,8 +486,11 @@ NameInfo NameTable::Snapshot(const NameVersion& version, const Entry& entry) con
   info.committed = entry.committed;
   info.stored = entry.stored;
   info.holds = entry.holds;
-  if (entry.holds == 0) {
-    info.expires_in = absl::FromChrono(std::max(entry.expiry - NameClock::now(), {}));
+  info.held_by_lock = entry.holds == 0 && entry.held_by_lock;
+  if (entry.holds == 0 && !entry.held_by_lock) {
+    info.expires_in = entry.expiry == NameClock::time_point::max()
+                          ? absl::InfiniteDuration()
+                          : absl::FromChrono(std::max(entry.expiry - NameClock::now(), {}));
   }
   const auto slot = names_.find(info.terms.name);
   if (slot != names_.end() && slot->second.current == info.terms.version) {

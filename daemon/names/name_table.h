@@ -18,6 +18,7 @@
 #include "daemon/io/event_loop.h"
 #include "daemon/names/name_store.h"
 #include "daemon/names/name_version.h"
+#include "daemon/names/name_watchers.h"
 #include "daemon/transfer/transfers.h"
 
 namespace rdmareg {
@@ -66,17 +67,31 @@ class NameTable : public std::enable_shared_from_this<NameTable> {
   absl::Status Commit(const std::string& name, VersionId version, uint64_t writer)
       ABSL_LOCKS_EXCLUDED(mu_);
 
+  // These do for a held version what its methods of the same names do.
+  absl::StatusOr<const StateFile*> MakeStateFile(const Hold& hold) ABSL_LOCKS_EXCLUDED(mu_);
+  absl::StatusOr<uint64_t> BeginUpdate(const Hold& hold, uint64_t client, bool rewrite)
+      ABSL_LOCKS_EXCLUDED(mu_);
+  absl::StatusOr<uint64_t> EndUpdate(const Hold& hold, const UpdateEnd& end)
+      ABSL_LOCKS_EXCLUDED(mu_);
+
   // With version 0, the one that the name stands for.
   absl::StatusOr<Hold> Find(const std::string& name, VersionId version, uint64_t client)
       ABSL_LOCKS_EXCLUDED(mu_);
-  // The same with no hold, so that the time limit runs on. Letting go of the result may block.
+  // The name's version with this id, else its newest with this revision, else the number itself.
+  VersionId Resolve(const std::string& name, uint64_t number) const ABSL_LOCKS_EXCLUDED(mu_);
+  // Like Find, with no hold, so that the time limit runs on. Letting go of the result may block.
   absl::StatusOr<std::shared_ptr<NameVersion>> Peek(const std::string& name) const
       ABSL_LOCKS_EXCLUDED(mu_);
 
-  // Has a worker run `resume` once the name is committed, at the deadline, or at EndWaits.
-  void Await(const std::string& name, uint64_t client, NameClock::time_point deadline,
-             absl::AnyInvocable<void()> resume) ABSL_LOCKS_EXCLUDED(mu_);
+  // Has a worker run `resume` once the name is committed, at the deadline, or at EndWaits. With
+  // `seen`, the name must also be whole and have another revision than that.
+  void Await(const std::string& name, std::optional<uint64_t> seen, uint64_t client,
+             NameClock::time_point deadline, absl::AnyInvocable<void()> resume)
+      ABSL_LOCKS_EXCLUDED(mu_);
   void EndWaits(uint64_t client) ABSL_LOCKS_EXCLUDED(mu_);
+  NameWatchers& watchers() { return watchers_; }
+  // For a client whose operations have ended: ends its watches and its updates.
+  void Forget(uint64_t client) ABSL_LOCKS_EXCLUDED(mu_);
 
   // A client that later asks for the name is told `why`, unless that is OK. Holders keep their
   // leases. RemoveIf ends drafts too, and calls `doomed` with no lock held.
@@ -112,6 +127,10 @@ class NameTable : public std::enable_shared_from_this<NameTable> {
     bool committed = false;
     bool stored = false;
     NameClock::time_point expiry{};  // Once it has no holds.
+    // A process that is no client may hold it too, by a lock in its state file. The end of a lock
+    // is not announced, so we look from time to time.
+    bool held_by_lock = false;
+    NameClock::time_point next_look{};
   };
   struct Name {
     Charge charge;
@@ -121,6 +140,7 @@ class NameTable : public std::enable_shared_from_this<NameTable> {
   };
   struct Waiter {
     std::string name;
+    std::optional<uint64_t> seen;
     uint64_t client;
     NameClock::time_point deadline;
     absl::AnyInvocable<void()> resume;
@@ -129,11 +149,16 @@ class NameTable : public std::enable_shared_from_this<NameTable> {
   void ReleaseHold(VersionId version, bool creator) ABSL_LOCKS_EXCLUDED(mu_);
   // Ends the names and the waits whose time has come.
   void Tick() ABSL_LOCKS_EXCLUDED(mu_);
+  void LookForLocks(NameClock::time_point now) ABSL_LOCKS_EXCLUDED(mu_);
   void OnRevoked(VersionId version, const std::string& why) ABSL_LOCKS_EXCLUDED(mu_);
 
   absl::Status CheckFreeLocked(const std::string& name, bool replace) const
       ABSL_SHARED_LOCKS_REQUIRED(mu_);
   absl::StatusOr<VersionId> Current(const std::string& name) const ABSL_SHARED_LOCKS_REQUIRED(mu_);
+  // The revision that the name stands for, or 0 if it has none or is not whole.
+  uint64_t WholeRevision(const std::string& name) const ABSL_SHARED_LOCKS_REQUIRED(mu_);
+  bool Satisfied(const Waiter& waiter) const ABSL_SHARED_LOCKS_REQUIRED(mu_);
+  NameClock::time_point ExpiryFrom(NameClock::time_point now, const Entry& entry) const;
   absl::StatusOr<Entry*> Draft(const std::string& name, VersionId version, uint64_t writer)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   NameInfo Snapshot(const NameVersion& version, const Entry& entry) const
@@ -144,6 +169,9 @@ class NameTable : public std::enable_shared_from_this<NameTable> {
   void Retire(VersionId version, const absl::Status& why, RunAfterUnlock& after_unlock)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void Unpublish(VersionId version, RunAfterUnlock& after_unlock)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  // Tells those who wait for the name, and those who watch it.
+  void Announce(const std::string& name, RunAfterUnlock& after_unlock)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void RecordEnd(const std::string& name, const absl::Status& why)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
@@ -158,6 +186,11 @@ class NameTable : public std::enable_shared_from_this<NameTable> {
   NameStore& store_;
   // There is one timer however often names are opened. Only the loop's thread uses it.
   std::optional<EventLoop::TimerId> timer_;
+  // Its lock comes before ours.
+  NameWatchers watchers_{[this](const std::string& name) {
+    absl::MutexLock lock(&mu_);
+    return WholeRevision(name);
+  }};
 
   mutable absl::Mutex mu_;
   std::map<VersionId, Entry> versions_ ABSL_GUARDED_BY(mu_);

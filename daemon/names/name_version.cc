@@ -14,6 +14,14 @@
 #include "proto/name_rules.h"
 
 namespace rdmareg {
+namespace {
+
+NameCondition ConditionOf(const Contents& contents, uint64_t updater) {
+  if (contents.update == 0) return NameCondition::kWhole;
+  return updater != 0 ? NameCondition::kUpdating : NameCondition::kIncomplete;
+}
+
+}  // namespace
 
 VersionId NewVersionId() {
   static std::atomic<VersionId> last = 0;
@@ -30,17 +38,21 @@ absl::Duration AgeOf(VersionId version) {
 struct NameVersion::StampPage {
   struct Words {
     std::atomic<uint64_t> epoch;
-    std::atomic<uint64_t> version;
+    std::atomic<uint64_t> revision;
   };
 
   ~StampPage() {
     if (lease) lease->Drop().IgnoreError();
   }
-  void Write(uint64_t epoch, VersionId version) const {
-    mapping.As<Words>()->epoch = htole64(epoch);
-    mapping.As<Words>()->version = htole64(version);
+  // 0 zeroes all of it.
+  void Show(uint64_t revision) {
+    mapping.As<Words>()->epoch = htole64(revision != 0 ? epoch : 0);
+    mapping.As<Words>()->revision = htole64(revision);
+    highest_shown = std::max(highest_shown, revision);
   }
 
+  uint64_t epoch = 0;
+  uint64_t highest_shown = 0;
   Charge charge;
   Mapping mapping;
   std::shared_ptr<Lease> lease;
@@ -51,7 +63,9 @@ NameVersion::NameVersion(std::shared_ptr<RegionCache> regions, NameTerms terms, 
     : regions_(std::move(regions)),
       terms_(std::move(terms)),
       on_revoked_(std::move(on_revoked)),
-      domains_(std::move(domains)) {}
+      domains_(std::move(domains)),
+      contents_{.revision = terms_.revision != 0 ? terms_.revision : terms_.version,
+                .metadata = terms_.metadata} {}
 
 NameVersion::~NameVersion() = default;
 
@@ -74,7 +88,24 @@ NameInfo NameVersion::Describe() const {
   NameInfo info{.terms = terms_};
   for (const NamePart* part : parts()) info.parts.push_back(part->terms());
   for (const auto& domain : domains()) info.devices.push_back(domain->device().name());
+  absl::MutexLock lock(&mu_);
+  info.contents = contents_;
+  info.condition = ConditionOf(contents_, updater_);
   return info;
+}
+
+uint64_t NameVersion::revision() const {
+  absl::MutexLock lock(&mu_);
+  return contents_.revision;
+}
+
+NameCondition NameVersion::condition() const {
+  absl::MutexLock lock(&mu_);
+  return ConditionOf(contents_, updater_);
+}
+
+absl::Status NameVersion::Incomplete() const {
+  return MakeError(Reason::kStale, proto::IncompleteName(terms_.name));
 }
 
 absl::StatusOr<uint32_t> NameVersion::Add(std::unique_ptr<NamePart> part) {
@@ -96,17 +127,102 @@ void NameVersion::Seal() {
   sealed_ = true;
 }
 
-absl::StatusOr<const Lease*> NameVersion::Stamp(uint64_t epoch) {
+const StateFile* NameVersion::state_file() const {
+  absl::MutexLock lock(&mu_);
+  return state_file_ ? &*state_file_ : nullptr;
+}
+
+absl::StatusOr<const StateFile*> NameVersion::MakeStateFile(
+    absl::FunctionRef<absl::Status(int fd)> store) {
+  absl::MutexLock writing(&writing_);
+  if (const StateFile* const file = state_file()) return file;
+  ASSIGN_OR_RETURN(StateFile made, StateFile::Create(tenant(), Describe().contents));
+  RETURN_IF_ERROR(store(made.fd()));
+  absl::MutexLock lock(&mu_);
+  return &state_file_.emplace(std::move(made));
+}
+
+absl::Status NameVersion::RestoreStateFile(StateFile file) {
+  ASSIGN_OR_RETURN(Contents contents, file.Read());
+  absl::MutexLock lock(&mu_);
+  contents_ = std::move(contents);
+  state_file_.emplace(std::move(file));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<uint64_t> NameVersion::BeginUpdate(uint64_t client, bool rewrite) {
+  absl::MutexLock writing(&writing_);
+  const StateFile* const file = state_file();
+  if (file == nullptr) return Error(Reason::kInvalid, "take the write lock of %s", terms_.name);
+  Contents next;
   {
     absl::MutexLock lock(&mu_);
-    if (stamp_) return stamp_->lease.get();
+    // A dead writer's lock is free at once, while its reads may still be landing in the memory.
+    if (updater_ != 0 && updater_ != client) {
+      return Error(Reason::kBusy, "client %d is still updating %s; try again", updater_,
+                   terms_.name);
+    }
+    next = contents_;
+  }
+  if (next.update != 0 && !rewrite) return Incomplete();
+  whole_before_update_ = std::exchange(next.update, NewVersionId()) == 0;
+  RETURN_IF_ERROR(file->Write(next));
+
+  absl::MutexLock lock(&mu_);
+  contents_ = std::move(next);
+  updater_ = client;
+  RefreshStamp();
+  return contents_.update;
+}
+
+absl::StatusOr<uint64_t> NameVersion::EndUpdate(const UpdateEnd& end) {
+  absl::MutexLock writing(&writing_);
+  Contents next = Describe().contents;
+  if (next.update == 0 || next.update != end.update) {
+    return Error(Reason::kStale, "that update of %s has ended; begin another", terms_.name);
+  }
+  const bool finished = end.outcome == UpdateOutcome::kFinished;
+  if (finished) {
+    const uint64_t successor = next.revision % proto::kMaxRevision + 1;
+    next.revision = end.revision != 0 ? end.revision : std::max(end.update, successor);
+    next.metadata = end.metadata.value_or(next.metadata);
+  }
+  if (finished || (end.outcome == UpdateOutcome::kUnchanged && whole_before_update_)) {
+    next.update = 0;
+    RETURN_IF_ERROR(state_file()->Write(next));
+  }
+
+  std::unique_ptr<StampPage> doomed;  // Destroyed after the lock.
+  absl::MutexLock lock(&mu_);
+  // A copy can go back to a revision that it has had. A peer that saw it in the stamp before and
+  // after would not notice the updates in between, so no stamp shows a revision twice.
+  if (finished && stamp_ && next.revision <= stamp_->highest_shown) {
+    doomed = std::exchange(spent_stamp_, std::move(stamp_));
+  }
+  contents_ = std::move(next);
+  updater_ = 0;
+  RefreshStamp();
+  return contents_.revision;
+}
+
+bool NameVersion::ForgetUpdater(uint64_t client) {
+  absl::MutexLock lock(&mu_);
+  if (updater_ != client) return false;
+  updater_ = 0;
+  return true;
+}
+
+absl::StatusOr<std::shared_ptr<const Lease>> NameVersion::Stamp(uint64_t epoch) {
+  {
+    absl::MutexLock lock(&mu_);
+    if (stamp_) return stamp_->lease;
   }
   // Declared before the lock: another call may have been first.
   ASSIGN_OR_RETURN(std::unique_ptr<StampPage> made, MakeStamp(epoch));
   absl::MutexLock lock(&mu_);
   if (!stamp_) stamp_ = std::move(made);
-  if (stamp_invalid_) stamp_->Write(0, 0);
-  return stamp_->lease.get();
+  RefreshStamp();
+  return stamp_->lease;
 }
 
 absl::StatusOr<std::unique_ptr<NameVersion::StampPage>> NameVersion::MakeStamp(uint64_t epoch) {
@@ -121,7 +237,7 @@ absl::StatusOr<std::unique_ptr<NameVersion::StampPage>> NameVersion::MakeStamp(u
     const int error = errno;
     return SystemError(Reason::kInternal, error, "the daemon cannot make a page for the stamp");
   }
-  stamp->Write(epoch, terms_.version);
+  stamp->epoch = epoch;
   ASSIGN_OR_RETURN(const Source source, Examine(fd.get()));
   ASSIGN_OR_RETURN(
       stamp->lease,
@@ -133,7 +249,11 @@ absl::StatusOr<std::unique_ptr<NameVersion::StampPage>> NameVersion::MakeStamp(u
 void NameVersion::InvalidateStamp() {
   absl::MutexLock lock(&mu_);
   stamp_invalid_ = true;
-  if (stamp_) stamp_->Write(0, 0);
+  RefreshStamp();
+}
+
+void NameVersion::RefreshStamp() {
+  if (stamp_) stamp_->Show(stamp_invalid_ || contents_.update != 0 ? 0 : contents_.revision);
 }
 
 void NameVersion::RevokeParts(const std::string& why) {

@@ -77,8 +77,9 @@ absl::Status Restore(const DeviceSet& devices, const RestoreTarget& target,
   ASSIGN_OR_RETURN(NameVersion::Domains domains, DomainsFor(devices, target, name));
   NameTerms terms{.name = name.name(),
                   .version = name.version(),
+                  .revision = name.revision(),
                   .metadata = name.metadata(),
-                  .ttl = absl::Milliseconds(name.ttl_ms()),
+                  .ttl = TimeLimit(absl::Milliseconds(name.ttl_ms())),
                   .access = name.access(),
                   .relaxed = name.relaxed_ordering(),
                   .origin = index.origin()};
@@ -92,6 +93,11 @@ absl::Status Restore(const DeviceSet& devices, const RestoreTarget& target,
     ASSIGN_OR_RETURN(auto part, NamePart::Accept(target.tenant, std::move(part_terms),
                                                  std::move(buffer), std::move(shareable)));
     RETURN_IF_ERROR(hold->version().Add(std::move(part)).status());
+  }
+  if (auto state = descriptors.extract(StateLabel(name.version()))) {
+    ASSIGN_OR_RETURN(Charge charge, target.tenant->quota().Reserve(Resource::kDescriptors));
+    RETURN_IF_ERROR(hold->version().RestoreStateFile(
+        StateFile({std::move(charge), std::move(state.mapped())})));
   }
   return target.names->Commit(name.name(), name.version(), kNoClient);
 }

@@ -142,6 +142,7 @@ void Client::Teardown() {
     for (const auto& lease : leases) lease->MarkRevoked();
     state().names->EndWaits(id_);
     endpoints_.CloseAll();
+    state().names->Forget(id_);
     // A region that will not go is logged, and stays visible.
     for (const auto& lease : leases) lease->Drop().IgnoreError();
   });

@@ -27,6 +27,7 @@ struct Event {
     kEndpointFailed = 8,
     kEventsLost = 9,
     kPlacementLost = 10,
+    kNameChanged = 13,
   };
 
   bool is_revocation() const { return kind == Kind::kLeaseRevoked || kind == Kind::kPlacementLost; }

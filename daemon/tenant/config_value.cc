@@ -122,9 +122,10 @@ absl::StatusOr<uint64_t> ConfigValue::Size() const {
 }
 
 absl::StatusOr<absl::Duration> ConfigValue::Duration() const {
+  if (Is("unlimited")) return absl::InfiniteDuration();
   if (node_->is_string()) return Locate(ParseDuration(node_->as_string()->get()));
   if (node_->is_integer()) return Locate(ParseDuration(absl::StrCat(node_->as_integer()->get())));
-  return Expected(R"(a duration such as "10m", or a number of seconds)");
+  return Expected(R"(a duration such as "10m", a number of seconds, or "unlimited")");
 }
 
 std::vector<ConfigValue> ConfigValue::Elements() const {

@@ -129,7 +129,7 @@ def test_the_time_limit_runs_only_while_nobody_holds_the_name(daemon, client):
 
 def test_policy_caps_the_time_limit(start_daemon):
     daemon = start_daemon('[defaults]\nmax_name_ttl = "50ms"')
-    with rdmareg.connect(daemon.client_dir) as client:
+    with rdmareg.connect(daemon.client_dir) as client, pytest.warns(RuntimeWarning):
         assert put(client, "weights", DATA, ttl=float("inf")).info.ttl == 0.05
     daemon.wait_for(names=0, bytes=0)
 

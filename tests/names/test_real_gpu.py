@@ -90,3 +90,36 @@ def test_the_commit_waits_for_the_current_stream_and_ipc_shares_a_slice(daemon, 
     wait_until(lambda: not user.run("found.valid"))
     with refused("not_found"):
         user.run("client.open('cache')")
+
+
+def test_a_captured_graph_follows_30_updates_in_place(daemon, spawn):
+    trainer, worker = start(spawn, daemon)
+    trainer.run("""
+        layers = {key: torch.zeros(1 << 22, device="cuda") for key in "ab"}
+        model = client.publish("model", layers, metadata=b"0")""")
+    worker.run("""
+        model = client.attach("model")
+
+        def forward():
+            first = model["a"].clone()
+            torch.cuda._sleep(2_000_000)  # An update here would give the two different steps.
+            return torch.stack(torch.cat([first, model["b"]]).aminmax())
+
+        forward(); torch.cuda.synchronize()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            output = forward()
+
+        def replay():
+            with model.reading() as lock:
+                graph.replay()  # It is the unlock that waits for it.
+            assert output.tolist() == [int(lock.metadata)] * 2, (output, lock.metadata)
+            return int(lock.metadata)""")
+    for step in range(1, 31):
+        worker.start("while replay() < step: pass", step=step)
+        trainer.run("""
+            with torch.cuda.stream(torch.cuda.Stream()), model.updating(b"%d" % step):
+                for tensor in model.values():
+                    torch.cuda._sleep(2_000_000)
+                    tensor.fill_(step)""", step=step)
+        worker.result()
+    assert worker.run("replay()") == 30

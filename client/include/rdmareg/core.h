@@ -296,6 +296,8 @@ enum {
   RDMAREG_EVENT_EVENTS_LOST = 9,
   /* The lease's keys on `device` died with that NIC. Its keys on the others still work. */
   RDMAREG_EVENT_PLACEMENT_LOST = 10,
+  /* See rdmareg_name_watch. `message` is the name, and `id` its version, or 0 if none is whole. */
+  RDMAREG_EVENT_NAME_CHANGED = 13,
   /* Kinds from 1000 on come from the library. */
   RDMAREG_EVENT_DISCONNECTED = 1000, /* All keys are dead: see rdmareg_reconnect. */
   RDMAREG_EVENT_RECONNECTED = 1001   /* `id` is the epoch. Peers need the new keys. */

@@ -16,6 +16,7 @@ extern "C" {
 
 #define RDMAREG_MAX_NAME 255 /* Letters, digits and, after the first, any of ._-/:@+= */
 #define RDMAREG_MAX_NAME_METADATA 4096
+#define RDMAREG_NO_TIME_LIMIT INT64_MAX /* For `ttl_ms` and `expires_in_ms`. */
 
 /* Making */
 
@@ -69,15 +70,16 @@ RDMAREG_API rdmareg_reason rdmareg_name_share(rdmareg_client* client, const char
 
 /* Using */
 
-enum { RDMAREG_OPEN_WRITABLE = 1 << 0 /* Without it the memory is mapped read-only. */ };
+/* Without it the memory is mapped read-only, and an incomplete name gives RDMAREG_STALE. */
+enum { RDMAREG_OPEN_WRITABLE = 1 << 0 };
 
 typedef struct rdmareg_open_options {
   size_t size;
   uint32_t flags;
   uint32_t wait_ms; /* For the name to be committed; then RDMAREG_TIMEOUT. Default: no wait. */
   const char* gpu;  /* Another GPU than its own that is to reach it. */
-  /* Default: the one that the name stands for. Any can be had while somebody holds it, so open
-   * further parts with the version of the first. */
+  /* Default: the one that the name stands for. Any can be had while somebody has a lease on it.
+   * It may also be an `instance`, so open further parts with the instance of the first. */
   uint64_t version;
   uint32_t part;
   uint32_t reserved; /* Must be 0. */
@@ -104,14 +106,20 @@ typedef struct rdmareg_name_part {
   uint32_t kind;
 } rdmareg_name_part;
 
+enum {
+  RDMAREG_NAME_WHOLE = 0,
+  RDMAREG_NAME_UPDATING = 1,
+  RDMAREG_NAME_INCOMPLETE = 2 /* An update failed, so it may mix two versions. */
+};
+
 typedef struct rdmareg_name_info {
   const char* name;
-  uint64_t version; /* Rises with each replacement. */
+  uint64_t version; /* Rises with each replacement and update. A pull takes its source's. */
   const void* metadata;
   size_t metadata_length;
-  uint64_t ttl_ms; /* As granted. */
+  uint64_t ttl_ms; /* As granted, which may be less than was asked for. */
   uint64_t age_ms;
-  uint64_t expires_in_ms; /* If it has no leases. */
+  uint64_t expires_in_ms; /* If it has no leases and is not held. */
   uint64_t leases;
   uint32_t access;
   uint32_t stored; /* It survives a restart of the daemon. */
@@ -121,6 +129,9 @@ typedef struct rdmareg_name_info {
   size_t device_count;
   const uint64_t* endpoints; /* The ids of those kept with it. */
   size_t endpoint_count;
+  uint64_t instance; /* Stands for the memory: a replacement changes it, and an update does not. */
+  uint32_t state;    /* RDMAREG_NAME_WHOLE and so on. */
+  uint32_t held;     /* It has no leases, but a hold. */
 } rdmareg_name_info;
 
 /* The version that a lease is on, as it was when the lease was granted, and which part. `info`
@@ -144,13 +155,14 @@ typedef struct rdmareg_name_keys {
   const rdmareg_name_info* info;
   uint64_t epoch;
   const rdmareg_remote* const* parts;
-  /* 16 bytes: the epoch and the version, little-endian, until the name stops standing for that
-   * version. A peer that reads them after the parts knows that it has read one live version. */
+  /* 16 bytes: the epoch and the version, little-endian, until an update begins or the name stops
+   * standing for that version. A peer that reads them after the parts knows that it has read one
+   * version whole. */
   const rdmareg_remote* stamp;
 } rdmareg_name_keys;
 
 /* Describes a name for peers, without mapping or holding it. `device` may be NULL if the name has
- * only one. */
+ * only one. RDMAREG_BUSY during an update. */
 RDMAREG_API rdmareg_reason rdmareg_name_export(rdmareg_client* client, const char* name,
                                                const char* device, const rdmareg_name_keys** keys);
 RDMAREG_API void rdmareg_name_keys_free(const rdmareg_name_keys* keys);

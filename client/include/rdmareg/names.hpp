@@ -1,10 +1,11 @@
-// Named buffers. names.h describes each call.
+// Named buffers. names.h and update.h describe each call.
 #ifndef RDMAREG_NAMES_HPP_
 #define RDMAREG_NAMES_HPP_
 
 #include <algorithm>
 #include <chrono>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -12,9 +13,18 @@
 #include "rdmareg/client.hpp"
 #include "rdmareg/names.h"
 #include "rdmareg/transfer.hpp"
+#include "rdmareg/update.h"
 
 namespace rdmareg {
 inline namespace api1 {
+
+namespace detail {
+
+inline uint32_t ClampedMs(std::chrono::milliseconds time) {
+  return static_cast<uint32_t>(std::clamp<int64_t>(time.count(), 0, UINT32_MAX));
+}
+
+}  // namespace detail
 
 // Empty and zero mean the defaults of the C structs. What ToC returns points into the object.
 
@@ -50,13 +60,63 @@ struct OpenOptions {
   rdmareg_open_options ToC() const {
     auto options = detail::Sized<rdmareg_open_options>();
     options.flags = writable ? RDMAREG_OPEN_WRITABLE : 0;
-    options.wait_ms = static_cast<uint32_t>(std::clamp<int64_t>(wait.count(), 0, UINT32_MAX));
+    options.wait_ms = detail::ClampedMs(wait);
     options.gpu = detail::OrNull(gpu);
     options.version = version;
     options.part = part;
     return options;
   }
 };
+
+struct UnlockOptions {
+  std::optional<std::string> metadata{};
+  void* stream = nullptr;
+  void* event = nullptr;
+  uint32_t outcome = RDMAREG_UNLOCK_FINISHED;
+  std::chrono::milliseconds timeout{};
+
+  rdmareg_unlock_options ToC() const {
+    auto options = detail::Sized<rdmareg_unlock_options>();
+    options.stream = stream;
+    options.event = event;
+    options.metadata = metadata ? metadata->data() : nullptr;
+    options.metadata_length = metadata ? metadata->size() : 0;
+    options.outcome = outcome;
+    options.timeout_ms = detail::ClampedMs(timeout);
+    return options;
+  }
+};
+
+// A read or write lock. Destroying a write lock without Unlock leaves the name incomplete.
+class NameLock {
+ public:
+  NameLock() = default;
+  explicit NameLock(rdmareg_lock* handle) : handle_(handle) {}
+
+  rdmareg_lock* get() const { return handle_.get(); }
+
+  Status Unlock(const UnlockOptions& options = {}) const {
+    const auto raw = options.ToC();
+    return Status::Of(rdmareg_unlock(get(), &raw));
+  }
+
+  uint64_t version() const { return info().version; }
+  std::string_view metadata() const {
+    const rdmareg_lock_info about = info();
+    return {static_cast<const char*>(about.metadata), about.metadata_length};
+  }
+
+ private:
+  rdmareg_lock_info info() const {
+    auto about = detail::Sized<rdmareg_lock_info>();
+    rdmareg_lock_get_info(get(), &about);
+    return about;
+  }
+
+  detail::Handle<rdmareg_lock, rdmareg_lock_free> handle_;
+};
+
+using NameHold = detail::Handle<rdmareg_hold, rdmareg_hold_free>;
 
 // A lease on one part of a name.
 class NamedLease : public Lease {
@@ -73,8 +133,18 @@ class NamedLease : public Lease {
     auto options = detail::Sized<rdmareg_commit_options>();
     options.stream = stream;
     options.event = event;
-    options.timeout_ms = static_cast<uint32_t>(std::clamp<int64_t>(timeout.count(), 0, UINT32_MAX));
+    options.timeout_ms = detail::ClampedMs(timeout);
     return Status::Of(rdmareg_name_commit(get(), &options));
+  }
+
+  Result<NameLock> Lock(uint32_t mode = RDMAREG_LOCK_READ,
+                        std::chrono::milliseconds timeout = {}) const {
+    return detail::Obtain<NameLock, rdmareg_lock*>(
+        [&](auto* out) { return rdmareg_name_lock(get(), mode, detail::ClampedMs(timeout), out); });
+  }
+  Result<NameHold> Hold() const {
+    return detail::Obtain<NameHold, rdmareg_hold*>(
+        [&](auto* out) { return rdmareg_name_hold(get(), out); });
   }
 
   // All zeros for an empty lease. Its pointers last as long as the lease.
@@ -114,6 +184,18 @@ class Names {
   Result<NameListing> List(const std::string& prefix = {}) const {
     return detail::Obtain<NameListing, const rdmareg_name_listing*>(
         [&](auto* out) { return rdmareg_name_list(client_, prefix.c_str(), out); });
+  }
+  Result<NameListing> Wait(const std::string& name, uint64_t seen,
+                           std::chrono::milliseconds timeout = {}) const {
+    return detail::Obtain<NameListing, const rdmareg_name_listing*>([&](auto* out) {
+      return rdmareg_name_wait(client_, name.c_str(), seen, detail::ClampedMs(timeout), out);
+    });
+  }
+  Status Watch(const std::string& name) const {
+    return Status::Of(rdmareg_name_watch(client_, name.c_str()));
+  }
+  Status Unwatch(const std::string& name) const {
+    return Status::Of(rdmareg_name_unwatch(client_, name.c_str()));
   }
   Result<NameKeys> Export(const std::string& name, const std::string& device = {}) const {
     return detail::Obtain<NameKeys, const rdmareg_name_keys*>([&](auto* out) {

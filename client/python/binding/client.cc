@@ -124,6 +124,7 @@ Ref EventOf(const Client::Event& event) {
                                                {RDMAREG_EVENT_ENDPOINT_FAILED, "endpoint_failed"},
                                                {RDMAREG_EVENT_EVENTS_LOST, "events_lost"},
                                                {RDMAREG_EVENT_PLACEMENT_LOST, "placement_lost"},
+                                               {RDMAREG_EVENT_NAME_CHANGED, "name_changed"},
                                                {RDMAREG_EVENT_DISCONNECTED, "disconnected"},
                                                {RDMAREG_EVENT_RECONNECTED, "reconnected"}});
   return Make("Event", {{"kind", kind},

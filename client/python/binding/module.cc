@@ -10,8 +10,9 @@ PyMODINIT_FUNC PyInit__native() {
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "rdmareg._native", nullptr, -1};
   Ref module = Ref::Steal(PyModule_Create(&definition));
   if (!module || !Birth::Watch()) return nullptr;
-  for (const auto add : {AddArguments, AddBuffers, AddClients, AddDlpack, AddEndpoints, AddGpus,
-                         AddLeases, AddNames, AddPeers, AddPool, AddQueues, AddRegistration}) {
+  for (const auto add :
+       {AddArguments, AddBuffers, AddClients, AddDlpack, AddEndpoints, AddGpus, AddLeases, AddNames,
+        AddPeers, AddPool, AddQueues, AddRegistration, AddUpdates}) {
     if (!add(module.get())) return nullptr;
   }
   return module.release();

@@ -1,45 +1,20 @@
 // Named buffers.
+#include "client/python/binding/names.h"
+
+#include <cmath>
+
 #include "client/python/binding/endpoint.h"
-#include "client/python/binding/lease.h"
 #include "client/python/binding/peers.h"
 
 namespace rdmareg::python {
 namespace {
 
 using Size = Unsigned<size_t, "the size">;
-using Uuid = Text<"the GPU's UUID">;
 using EndpointId = Unsigned<uint64_t, "the endpoint's id">;
 
-struct Name : Text<"the name"> {
-  bool Load(PyObject* object) {
-    if (PyUnicode_Check(object)) return Text::Load(object);
-    return Fail(RDMAREG_INVALID, "a name is a str, not a %S", TypeName(object).get());
-  }
-};
-
-struct NameOptions {
-  bool Load(PyObject* fields) {
-    Access access;
-    Time<"ttl"> ttl;
-    Flag replace, relaxed;
-    if (!Unpack(fields, access, ttl, metadata, replace, gpu, devices, relaxed)) return false;
-    raw = {.size = sizeof raw,
-           .access = *access,
-           .flags = replace.As(RDMAREG_NAME_REPLACE) | relaxed.As(RDMAREG_NAME_RELAXED_ORDERING),
-           .gpu = *gpu,
-           .metadata = *metadata,
-           .metadata_length = metadata.size(),
-           .ttl_ms = ttl.milliseconds(),
-           .devices = *devices,
-           .device_count = devices.size()};
-    return true;
-  }
-
-  rdmareg_name_options raw = {};
-  Bytes<"the metadata"> metadata;
-  Uuid gpu;
-  Devices devices;
-};
+double Seconds(uint64_t milliseconds) {
+  return milliseconds >= RDMAREG_NO_TIME_LIMIT ? HUGE_VAL : milliseconds / 1e3;
+}
 
 Ref PartOf(const rdmareg_name_part* part) {
   const char* const kind =
@@ -48,22 +23,6 @@ Ref PartOf(const rdmareg_name_part* part) {
   return Make(
       "NamePart",
       {{"length", part->length}, {"kind", kind}, {"gpu", ValueIf(*part->gpu != '\0', part->gpu)}});
-}
-
-Ref InfoOf(const rdmareg_name_info* info) {
-  return Make("NameInfo",
-              {{"name", info->name},
-               {"version", info->version},
-               {"metadata", BytesOf(info->metadata, info->metadata_length)},
-               {"access", Access::Letters(info->access)},
-               {"parts", TupleOf(List(std::span(info->parts, info->part_count), PartOf))},
-               {"devices", TupleOf(List(std::span(info->devices, info->device_count)))},
-               {"endpoints", TupleOf(List(std::span(info->endpoints, info->endpoint_count)))},
-               {"leases", info->leases},
-               {"ttl", info->ttl_ms / 1e3},
-               {"age", info->age_ms / 1e3},
-               {"expires_in", ValueIf(info->leases == 0, info->expires_in_ms / 1e3)},
-               {"stored", info->stored != 0}});
 }
 
 Ref Create(Handle<Client>& client, Name& name, Size& size, NameOptions& options) {
@@ -105,7 +64,7 @@ Ref NameOfLease(ReadLease& lease) {
   const rdmareg_name_info* info = nullptr;
   uint32_t part = 0;
   if (!Call(rdmareg_name_of, *lease, &info, &part)) return Raised();
-  return Tuple({InfoOf(info), part});
+  return Tuple({NameInfoOf(info), part});
 }
 
 Ref HoldMemory(ReadLease& lease) {
@@ -117,7 +76,7 @@ Ref HoldMemory(ReadLease& lease) {
 Ref ListNames(Handle<Client>& client, Name& prefix) {
   Owned<const rdmareg_name_listing, rdmareg_name_listing_free> listing;
   if (!Call(rdmareg_name_list, *client, *prefix, &listing.raw)) return Raised();
-  return List(std::span(listing.raw->names, listing.raw->count), InfoOf);
+  return List(std::span(listing.raw->names, listing.raw->count), NameInfoOf);
 }
 
 // The name, the epoch, and the serialized remote descriptors of the parts and of the stamp.
@@ -125,7 +84,7 @@ Ref Export(Handle<Client>& client, Name& name, DeviceName& device) {
   Owned<const rdmareg_name_keys, rdmareg_name_keys_free> found;
   if (!Call(rdmareg_name_export, *client, *name, *device, &found.raw)) return Raised();
   const rdmareg_name_keys& keys = *found.raw;
-  return Tuple({InfoOf(keys.info), keys.epoch,
+  return Tuple({NameInfoOf(keys.info), keys.epoch,
                 List(std::span(keys.parts, keys.info->part_count), Serialize),
                 Serialize(keys.stamp)});
 }
@@ -135,6 +94,50 @@ Ref ResumeEndpoint(Handle<Client>& client, Name& name, EndpointId& id) {
 }
 
 }  // namespace
+
+bool Name::Load(PyObject* object) {
+  if (PyUnicode_Check(object)) return Text::Load(object);
+  return Fail(RDMAREG_INVALID, "a name is a str, not a %S", TypeName(object).get());
+}
+
+bool NameOptions::Load(PyObject* fields) {
+  Access access;
+  Time<"ttl"> ttl;
+  Flag replace, relaxed;
+  if (!Unpack(fields, access, ttl, metadata, replace, gpu, devices, relaxed)) return false;
+  raw = {.size = sizeof raw,
+         .access = *access,
+         .flags = replace.As(RDMAREG_NAME_REPLACE) | relaxed.As(RDMAREG_NAME_RELAXED_ORDERING),
+         .gpu = *gpu,
+         .metadata = *metadata,
+         .metadata_length = metadata.size(),
+         .ttl_ms = ttl.milliseconds(),
+         .devices = *devices,
+         .device_count = devices.size()};
+  return true;
+}
+
+Ref NameInfoOf(const rdmareg_name_info* info) {
+  const char* const state = NameOf(info->state, {{RDMAREG_NAME_WHOLE, "whole"},
+                                                 {RDMAREG_NAME_UPDATING, "updating"},
+                                                 {RDMAREG_NAME_INCOMPLETE, "incomplete"}});
+  const bool idle = info->leases == 0 && info->held == 0;
+  return Make("NameInfo",
+              {{"name", info->name},
+               {"version", info->version},
+               {"metadata", BytesOf(info->metadata, info->metadata_length)},
+               {"access", Access::Letters(info->access)},
+               {"parts", TupleOf(List(std::span(info->parts, info->part_count), PartOf))},
+               {"devices", TupleOf(List(std::span(info->devices, info->device_count)))},
+               {"endpoints", TupleOf(List(std::span(info->endpoints, info->endpoint_count)))},
+               {"leases", info->leases},
+               {"ttl", Seconds(info->ttl_ms)},
+               {"age", info->age_ms / 1e3},
+               {"expires_in", ValueIf(idle, Seconds(info->expires_in_ms))},
+               {"stored", info->stored != 0},
+               {"instance", info->instance},
+               {"state", state}});
+}
 
 bool AddNames(PyObject* module) {
   static PyMethodDef functions[] = {

@@ -17,6 +17,7 @@ from ._memory.lease import Lease, Segment, release
 from ._memory.register import FdRange
 from ._names.buffers import NamedLease, NameInfo, NamePart
 from ._names.draft import Draft
+from ._names.lock import NameLock
 from ._names.manifest import Manifest, ManifestPart
 from ._names.model import Model
 from ._native import version as _version
@@ -49,6 +50,7 @@ __all__ = [
     "ManifestPart",
     "Model",
     "NameInfo",
+    "NameLock",
     "NamePart",
     "NamedLease",
     "Operation",

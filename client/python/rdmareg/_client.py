@@ -23,7 +23,10 @@ atexit.register(_native.disconnect_at_exit)
 
 @dataclass(frozen=True)
 class Event:
-    """Something that happened. `id` is that of the lease or endpoint concerned."""
+    """Something that happened. `id` is that of the lease or endpoint concerned.
+
+    For "name_changed", `message` is the name, and `id` its version, or 0 if none is whole.
+    """
 
     kind: str
     id: int

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Union
@@ -11,6 +12,7 @@ from .._gpu import order as _order
 from .._gpu.memory import Memory
 from .._memory.lease import Lease
 from .._objects.span import Span, span_of
+from .lock import Lockable
 
 if TYPE_CHECKING:
     from .._client import Client
@@ -31,17 +33,19 @@ class NameInfo:
     """One version of a name. Times are in seconds."""
 
     name: str
-    version: int  # Rises with each replacement.
+    version: int  # Rises with each replacement and update. A pull takes its source's.
     metadata: bytes
     access: str
     parts: tuple[NamePart, ...]
     devices: tuple[str, ...]
     endpoints: tuple[int, ...]  # The ids of those kept with it.
     leases: int
-    ttl: float  # As granted.
+    ttl: float  # As granted. It may be infinite.
     age: float
-    expires_in: float | None  # None while it has leases.
+    expires_in: float | None  # None while it has leases or is held.
     stored: bool  # It survives a restart of the daemon.
+    instance: int = 0  # Stands for the memory: a replacement changes it, and an update does not.
+    state: str = "whole"  # Or "updating", or "incomplete" after an update has failed.
 
     @property
     def length(self) -> int:
@@ -65,8 +69,10 @@ def name_options(
     return access, ttl, metadata, replace, _uuid(gpu), devices, relaxed
 
 
-class NamedLease(Lease):
+class NamedLease(Lease, Lockable):
     """A lease on one part of a name. `info` is the name as it was when the lease was granted."""
+
+    _hold: _native.Hold | None = None  # A model's.
 
     def __init__(self, handle: _native.Lease, span: Span | None = None) -> None:
         super().__init__(handle, span)
@@ -80,6 +86,9 @@ class NamedLease(Lease):
 
     def __repr__(self) -> str:
         return f"<rdmareg.NamedLease on {self.name!r}, part {self.part}, of {self.length} bytes>"
+
+    def _leases_to_lock(self) -> Sequence[NamedLease]:
+        return [self]
 
     @property
     def memory(self) -> Any:
@@ -109,7 +118,17 @@ class NamedLease(Lease):
 
 
 def create(client: Client, name: str, size: int, options: _native._NameOptions) -> NamedLease:
-    return NamedLease(_native.name_create(client._handle, name, size, options))
+    lease = NamedLease(_native.name_create(client._handle, name, size, options))
+    return checked_ttl(lease, options)
+
+
+def checked_ttl(lease: NamedLease, options: _native._NameOptions) -> NamedLease:
+    """Warns if the name was granted less time than the options asked for."""
+    asked, granted = options[1], lease.info.ttl
+    if asked is not None and asked - granted > 0.001:
+        warnings.warn(f"{lease.name} will outlive its last holder by {granted:g} s, not {asked} s; "
+                      "ask the operator to raise max_name_ttl", RuntimeWarning, stacklevel=4)
+    return lease
 
 
 def share(client: Client, name: str, memory: object, options: _native._NameOptions) -> NamedLease:

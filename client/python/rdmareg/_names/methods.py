@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, cast
 
 from .. import _native
+from .._errors import Error
 from .._transfer.endpoint import Endpoint
 from .._transfer.operations import expect
 from . import buffers as _named
@@ -21,6 +23,8 @@ from .progress import Progress
 if TYPE_CHECKING:
     from .._client import Client
 
+_ASYNC_WAIT_SECONDS = 0.25
+
 
 class NameMethods:
     """A GPU is given by its number in this process, or by its UUID."""
@@ -33,7 +37,8 @@ class NameMethods:
         """Allocates a buffer that outlives this process: fill its `memory`, then `commit`.
 
         gpu: the GPU to put it on. By default, host memory.
-        ttl: the seconds that it outlives its last lease. By default 3,600; policy caps it.
+        ttl: the seconds that it outlives its last lease. By default 3,600, and math.inf for no
+            limit. If policy grants less, there is a RuntimeWarning.
         metadata: up to 4,096 bytes that every opener sees.
         replace: if the name is taken, the commit replaces its version.
         devices, relaxed: as for `register`.
@@ -54,7 +59,7 @@ class NameMethods:
 
         wait: the seconds to wait for the commit.
         gpu: another GPU than its own that is to reach it.
-        version, part: for a name of several parts, open the rest with the version of the first.
+        version, part: for a name of several parts, open the rest with `info.instance` of the first.
         """
         return _named.open_part(
             self._self, name, wait=wait, writable=writable, gpu=gpu, version=version, part=part
@@ -71,6 +76,31 @@ class NameMethods:
     def remove(self, name: str) -> None:
         """Those who hold the buffer keep it until they let go."""
         _native.name_remove(self._self._handle, name)
+
+    def wait_for_version(self, name: str, seen: int = 0, timeout: float = math.inf) -> NameInfo:
+        """Waits until the name stands for a whole version other than `seen`, and describes it."""
+        return _native.name_wait(self._self._handle, name, seen, timeout)
+
+    async def wait_for_version_async(self, name: str, seen: int = 0) -> NameInfo:
+        """Like `wait_for_version`, for asyncio. Bound it with asyncio.wait_for."""
+        import asyncio
+
+        # A thread cannot be cancelled, so each of its waits is short.
+        while True:
+            try:
+                return await asyncio.to_thread(
+                    self.wait_for_version, name, seen, _ASYNC_WAIT_SECONDS
+                )
+            except Error as error:
+                if error.reason != "timeout":
+                    raise
+
+    def watch(self, name: str) -> None:
+        """Asks for a "name_changed" event: now, after each reconnect, and after each change."""
+        _native.name_watch(self._self._handle, name)
+
+    def unwatch(self, name: str) -> None:
+        _native.name_unwatch(self._self._handle, name)
 
     def publish(
         self,

@@ -10,6 +10,7 @@ import contextlib
 import json
 import sys
 import traceback
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -25,6 +26,7 @@ from .._objects.layout import Layout
 from .._objects.span import Span
 from . import buffers as _named
 from .buffers import Gpu, NamedLease
+from .lock import Lockable
 
 if TYPE_CHECKING:
     from .._client import Client
@@ -34,8 +36,11 @@ INDEX_FAMILY: bytes = b"rdmareg-model-"
 _ALIGNMENT = 256  # As GPU allocators give, and kernels may assume.
 
 
-class Model(collections.OrderedDict[str, Any]):
-    """A state dict whose tensors lie in a named buffer. Each of them keeps that held."""
+class Model(collections.OrderedDict[str, Any], Lockable):
+    """A state dict whose tensors lie in a named buffer.
+
+    Each of them keeps the name held, even after the client has been closed.
+    """
 
     _metadata: Any
 
@@ -60,7 +65,28 @@ class Model(collections.OrderedDict[str, Any]):
     def release(self) -> None:
         """Gives up the name and the keys. Tensors that are still referred to stay usable."""
         self.clear()
-        release(self.leases)
+        _release(self.leases)
+
+    def _leases_to_lock(self) -> list[NamedLease]:
+        return self.leases
+
+
+def _hold(model: Model) -> Model:
+    """The hold goes with the leases, which every tensor refers to."""
+    first = model.leases[0]
+    try:
+        first._hold = _native.name_hold(first)
+    except Error as error:
+        if error.reason != "unsupported":  # A daemon of the first release has no holds.
+            warnings.warn(f"{first.name} is held only until this client is closed: {error.message}",
+                          RuntimeWarning, stacklevel=4)
+    return model
+
+
+def _release(leases: list[NamedLease]) -> None:
+    for lease in leases:
+        lease._hold = None
+    release(leases)
 
 
 @dataclass
@@ -209,7 +235,7 @@ def publish(
 
 def _commit(model: Model) -> Model:
     model.leases[0].commit()
-    return model
+    return _hold(model)
 
 
 def allocate(
@@ -235,7 +261,7 @@ def abandon(leases: list[NamedLease], cause: BaseException) -> None:
         # Ctrl-C can come while only an interrupted function has a lease or a mapping.
         traceback.clear_frames(cause.__traceback__)
     with contextlib.suppress(Error):  # The cause matters more, and a dropped lease ends anyway.
-        release(leases)
+        _release(leases)
     leases.clear()
 
 
@@ -249,12 +275,12 @@ def attach(client: Client, name: str, wait: float, writable: bool, framework: st
     leases: list[NamedLease] = []
     try:
         leases.append(_named.open_part(client, name, wait=wait, writable=writable))
-        version = leases[0].version
+        version = leases[0].info.instance
         for part in range(1, len(leases[0].info.parts)):
             leases.append(
                 _named.open_part(client, name, writable=writable, version=version, part=part)
             )
-        return _assemble(leases, framework)
+        return _hold(_assemble(leases, framework))
     except BaseException as error:
         abandon(leases, error)
         raise
