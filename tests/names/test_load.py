@@ -67,6 +67,21 @@ def test_a_name_that_holds_something_else_is_replaced_only_on_request(client, tm
         assert bytes(client.load(name, path, replace=True)["w"]) == b"file"
 
 
+def test_an_update_is_neither_served_as_the_file_nor_lost_unless_it_failed(client, tmp_path):
+    path = save(tmp_path / "file", w=b"file")
+    client.load("model", path)
+    writer = client.attach("model", writable=True)
+    with writer.updating():
+        writer["w"][:] = 1
+        with refused("exists", "updated since"):
+            client.load("model", path)
+    with refused("exists", "updated since"):
+        client.load("model", path)
+    with pytest.raises(ZeroDivisionError), writer.updating():
+        1 / 0
+    assert bytes(client.load("model", path)["w"]) == b"file"
+
+
 @pytest.mark.parametrize("loader_dies", [False, True])
 def test_one_process_loads_and_the_rest_wait(daemon, client, spawn, tmp_path, loader_dies):
     path = save(tmp_path / "file", w=b"weights")

@@ -10,6 +10,7 @@ import re
 import shlex
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Callable
@@ -25,6 +26,8 @@ _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def _duration(text: str) -> float:
+    if text == "forever":
+        return math.inf
     if not (found := re.fullmatch(r"\s*(\d+(?:\.\d*)?)\s*([smhd]?)\s*", text.lower())):
         raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 90s, 10m, 2h or 1d")
     return float(found[1]) * _SECONDS[found[2]]
@@ -48,6 +51,7 @@ def _record(info: NameInfo) -> dict[str, Any]:
         "version": info.version,
         "bytes": info.length,
         "parts": [{"kind": p.kind, "gpu": p.gpu, "bytes": p.length} for p in info.parts],
+        "state": info.state,
         "access": info.access,
         "leases": info.leases,
         "ttl_seconds": _finite(info.ttl),
@@ -83,9 +87,10 @@ def _load(options: argparse.Namespace) -> None:
 def _list(options: argparse.Namespace) -> None:
     with connect() as client:
         names = client.names(options.prefix)
-    rows = [("NAME", "SIZE", "LEASES", "AGE", "EXPIRES", "MEMORY")]
-    rows += [(info.name, size_text(info.length), str(info.leases), _duration_text(info.age),
-              _duration_text(info.expires_in), _places(info)) for info in names]
+    rows = [("NAME", "STATE", "SIZE", "LEASES", "AGE", "EXPIRES", "MEMORY")]
+    rows += [(info.name, info.state, size_text(info.length), str(info.leases),
+              _duration_text(info.age), _duration_text(info.expires_in), _places(info))
+             for info in names]
     widths = [max(map(len, column)) for column in zip(*rows)]
     table = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
     _report(options, {"names": list(map(_record, names))}, "\n".join(table))
@@ -168,6 +173,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     # As a container's first process we would otherwise ignore it.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    warnings.formatwarning = lambda message, *_: f"rdmareg: {message}\n"
     try:
         options.run(options)
     except Error as error:

@@ -90,9 +90,11 @@ class Once:
 
     def _loaded_from(self, info: NameInfo) -> str | None:
         """The digest of its source, if the name still is as it was loaded."""
+        if info.state == "incomplete":
+            return None  # An update has failed, so there is nothing to lose.
         last, source = len(info.parts) - 1, None
-        if info.parts[last].gpu is None:
-            with self.client.open(self.name, version=info.version, part=last) as lease:
+        if info.state == "whole" and info.parts[last].gpu is None:
+            with self.client.open(self.name, version=info.instance, part=last) as lease:
                 with contextlib.suppress(Error):  # It is a plain buffer, or has another format.
                     source = _model.read_index(lease).get("source")
         if isinstance(source, dict) and source.get("version") == info.version:
@@ -111,10 +113,11 @@ class Once:
                 state = self.client.attach(self.name, framework=self.framework)
             except Error as error:
                 latest = self._info()
-                if error.reason not in _ENDED or (latest and latest.version == info.version):
+                same = latest and (latest.version, latest.state) == (info.version, info.state)
+                if same or error.reason not in _ENDED:
                     raise
                 continue
-            if state.info.version == info.version:
+            if (state.info.version, state.info.state) == (info.version, "whole"):
                 return state
             state.release()
         return None
