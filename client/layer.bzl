@@ -3,7 +3,7 @@
 load("//tools:cc.bzl", "library")
 
 # From the bottom up. A layer is visible only to those after it, and to the tests.
-_LAYERS = ["support", "wire", "gpu", "memory", "cache", "session", "transfer", "names", "abi"]
+_LAYERS = ["support", "wire", "gpu", "memory", "cache", "session", "transfer", "names", "peer", "abi"]
 
 def layer(name, visibility = [], **kwargs):
     above = _LAYERS[_LAYERS.index(name) + 1:]

@@ -6,6 +6,7 @@
 
 #include "client/abi/guard.h"
 #include "client/names/watches.h"
+#include "client/peer/service.h"
 #include "client/session/client.h"
 #include "client/support/fork.h"
 #include "client/transfer/transfers.h"
@@ -14,11 +15,14 @@
 struct rdmareg_client final : rdmareg::client::Client {
   using Client::Client;
 
-  // Operations come first, because the NIC does not let go of memory that one still uses. The
-  // session then releases its leases and closes its connection, verbs contexts and descriptors.
+  // Peers stop first, or they would repair what closes next. Then come the operations, because the
+  // NIC does not let go of memory that one still uses. The session then releases its leases and
+  // closes its connection, verbs contexts and descriptors.
   rdmareg::client::Status Close() {
+    peers.EndMembers();
     rdmareg::client::Status outcome = transfers.Close();
     outcome.Update(Disconnect());
+    peers.AwaitThreads();
     return outcome;
   }
 
@@ -28,6 +32,7 @@ struct rdmareg_client final : rdmareg::client::Client {
 
   rdmareg::client::names::Watches watches;
   rdmareg::client::Transfers transfers{*this};
+  rdmareg::client::peer::Service peers{*this, transfers};
   std::shared_ptr<rdmareg_client>
       self;  // The program's reference. Leases and endpoints have others.
 };
@@ -111,6 +116,9 @@ rdmareg_reason WithConnection(rdmareg_client* handle, Body body) {
     return body(*connection);
   });
 }
+
+// Refuses a list of pages that lacks a part, other than its lease.
+Status CheckPages(const rdmareg_pages& pages);
 
 // NULL gives the defaults.
 Result<RegisterOptions> ReadOptions(const rdmareg_register_options* options);

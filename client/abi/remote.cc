@@ -125,6 +125,7 @@ rdmareg_reason rdmareg_remote_serialize(const rdmareg_remote* remote, void* byte
                                         size_t* length) {
   return Guard([&]() -> Status {
     RDMAREG_TRY(NotNull(remote, "remote"));
+    RDMAREG_TRY(remote->CheckHasKeys());
     return CopyOut(proto::Encode(remote->memory), bytes, capacity, length);
   });
 }
@@ -139,14 +140,15 @@ rdmareg_reason rdmareg_remote_parse(const void* bytes, size_t length, rdmareg_re
 rdmareg_reason rdmareg_remote_get_info(const rdmareg_remote* remote, rdmareg_remote_info* info) {
   return Guard([&]() -> Status {
     RDMAREG_TRY(NotNull(remote, "remote"));
-    return WriteSized(rdmareg_remote_info{.size = sizeof(rdmareg_remote_info),
-                                          .length = remote->ends.back(),
-                                          .epoch = remote->memory.epoch,
-                                          .path = remote->memory.path,
-                                          .access = remote->memory.access,
-                                          .segments = remote->segments.data(),
-                                          .segment_count = remote->segments.size()},
-                      info);
+    return WriteSized(
+        rdmareg_remote_info{.size = sizeof(rdmareg_remote_info),
+                            .length = remote->ends.back(),
+                            .epoch = remote->memory.epoch,
+                            .path = remote->memory.path,
+                            .access = remote->memory.access,
+                            .segments = remote->segments.data(),
+                            .segment_count = remote->offered ? 0 : remote->segments.size()},
+        info);
   });
 }
 

@@ -53,12 +53,7 @@ Status Describe(const rdmareg_operation& operation, OperationBuilder& builder) {
 Status Describe(const rdmareg_pages& pages, OperationBuilder& builder) {
   if (pages.count == 0) return {};
   RDMAREG_ASSIGN(Lease* const lease, Unwrap(pages.lease));
-  RDMAREG_TRY(NotNull(pages.remote, "remote"));
-  RDMAREG_TRY(NotNull(pages.local_offsets, "local_offsets"));
-  RDMAREG_TRY(NotNull(pages.remote_offsets, "remote_offsets"));
-  if (pages.lengths == nullptr && pages.page_bytes == 0) {
-    return Fail(Reason::kInvalid, "the pages have no size; give `page_bytes` or `lengths`");
-  }
+  RDMAREG_TRY(CheckPages(pages));
   for (size_t i = 0; i < pages.count; ++i) {
     const uint64_t length = pages.lengths != nullptr ? pages.lengths[i] : pages.page_bytes;
     const Status status =
@@ -124,6 +119,14 @@ rdmareg_reason Post(rdmareg_endpoint* handle, const Struct* array, size_t count,
 }
 
 }  // namespace
+
+Status CheckPages(const rdmareg_pages& pages) {
+  RDMAREG_TRY(NotNull(pages.remote, "remote"));
+  RDMAREG_TRY(NotNull(pages.local_offsets, "local_offsets"));
+  RDMAREG_TRY(NotNull(pages.remote_offsets, "remote_offsets"));
+  if (pages.lengths != nullptr || pages.page_bytes != 0) return {};
+  return Fail(Reason::kInvalid, "the pages have no size; give `page_bytes` or `lengths`");
+}
 
 extern "C" {
 

@@ -75,6 +75,8 @@ class Lease {
   const std::shared_ptr<Buffer>& buffer() const { return registration_->buffer; }
   uint64_t length() const { return length_; }
   uint64_t buffer_offset() const { return registration_->offset + offset_; }
+  uint64_t registration_offset() const { return registration_->offset; }
+  std::shared_ptr<void>& peer_state() const { return registration_->peer_state; }
   // NULL if the buffer has no address.
   void* pointer() const {
     return registration_->start == 0 ? nullptr : gpu::AsPointer(registration_->start + offset_);

@@ -61,6 +61,7 @@ struct Registration {
   bool named = false;  // It came with a name, so only `renew` can obtain it again.
   std::shared_ptr<const Keys> keys;
   std::list<Registration*>::iterator kept_position;
+  std::shared_ptr<void> peer_state;  // The peer layer's, under its lock.
 };
 
 using Registrations = std::vector<std::shared_ptr<Registration>>;

@@ -5,6 +5,7 @@
 #include "rdmareg/core.h"
 #include "rdmareg/gpu.h"
 #include "rdmareg/names.h"
+#include "rdmareg/peers.h"
 #include "rdmareg/transfer.h"
 #include "rdmareg/update.h"
 

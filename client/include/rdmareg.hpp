@@ -8,6 +8,7 @@
 #include "rdmareg/lease.hpp"
 #include "rdmareg/names.hpp"
 #include "rdmareg/peer.hpp"
+#include "rdmareg/peers.hpp"
 #include "rdmareg/result.hpp"
 #include "rdmareg/transfer.hpp"
 

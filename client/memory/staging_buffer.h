@@ -46,6 +46,8 @@ class StagingBuffer final : public Buffer {
     return Copy(direction, ranges, deadline, false);
   }
 
+  std::byte* copy() const { return memory_->At(address); }  // Of the first byte.
+
   int fd() const override { return memory_->fd(); }
   bool StillMapped(uintptr_t start, uint64_t length) const override {
     return !span_ || span_->Unchanged(start, length);

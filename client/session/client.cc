@@ -228,9 +228,10 @@ Status Client::Release(std::span<Lease*> leases) {
   for (Lease*& lease : leases) {
     if (lease == nullptr) continue;
     if (lease->pinned()) {
-      outcome.Update(Fail(
-          Reason::kBusy,
-          "the lease has operations in flight; wait for them or cancel them, then release it"));
+      outcome.Update(
+          Fail(Reason::kBusy,
+               "the lease has operations in flight, or is offered; wait for them, cancel them or "
+               "withdraw it, then release it"));
       continue;
     }
     if (lease->owns_buffer()) outcome.Update(End(Forget(lease->buffer())));
@@ -436,13 +437,19 @@ void Client::Announce(const Event& event) {
   RDMAREG_LOG("event %u: %s", event.kind, event.message.c_str());
   const MutexLock lock(mutex_);
   if (unseen_events_.size() < kMaxUnseenEvents || event.ends_keys() ||
-      event.kind >= RDMAREG_EVENT_DISCONNECTED) {
+      event.kind == RDMAREG_EVENT_DISCONNECTED || event.kind == RDMAREG_EVENT_RECONNECTED) {
     unseen_events_.push_back(event);
   } else if (unseen_events_.back().kind != RDMAREG_EVENT_EVENTS_LOST) {
     unseen_events_.push_back({.kind = RDMAREG_EVENT_EVENTS_LOST,
                               .message = "events were dropped; process them more often"});
   }
   notifier_->Signal();
+  if (observer_ && event.kind <= RDMAREG_EVENT_RECONNECTED) observer_();
+}
+
+void Client::Observe(std::function<void()> observer) {
+  const MutexLock lock(mutex_);
+  observer_ = std::move(observer);
 }
 
 }  // namespace rdmareg::client

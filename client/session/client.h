@@ -8,6 +8,7 @@
 #include <atomic>
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -96,6 +97,12 @@ class Client : public LeaseOwner, public std::enable_shared_from_this<Client> {
   Status TakeEvents(std::vector<Event>& events);
   Result<int> event_fd() { return notifier_->fd(); }
 
+  // Queues an event for the program.
+  void Announce(const Event& event);
+  // `observer` is told, under a lock, whenever the daemon has had news or been connected to again.
+  void Observe(std::function<void()> observer);
+
+  Deadline NewDeadline() const { return Clock::now() + settings_.timeout; }
   Cache& cache() { return cache_; }
   Resolver& resolver() { return resolver_; }
   DescriptorTable& descriptors() { return *descriptors_; }
@@ -125,7 +132,6 @@ class Client : public LeaseOwner, public std::enable_shared_from_this<Client> {
     Drop(lease, Wait::kNever, lease.release_callback());
   }
 
-  Deadline NewDeadline() const { return Clock::now() + settings_.timeout; }
   Lease* FinishHit(Lease* lease, bool mapped);
   void ReleaseWhenIdle(Lease& lease, Wait wait, ReleaseCallback done);
   void Drop(Lease& lease, Wait wait, ReleaseCallback done);
@@ -133,7 +139,6 @@ class Client : public LeaseOwner, public std::enable_shared_from_this<Client> {
 
   Status AskForEvents(Connection& connection, std::vector<Event>& events);
   void AnnounceEnd(Connection& connection);
-  void Announce(const Event& event);
 
   Cache cache_;
   const Connection::Settings settings_;
@@ -147,6 +152,7 @@ class Client : public LeaseOwner, public std::enable_shared_from_this<Client> {
   TimedMutex fetching_;
 
   Mutex mutex_;
+  std::function<void()> observer_ RDMAREG_GUARDED_BY(mutex_);
   std::vector<Event> unseen_events_ RDMAREG_GUARDED_BY(mutex_);
   // From a fetch that timed out; not yet acted on.
   std::vector<Event> late_events_ RDMAREG_GUARDED_BY(mutex_);

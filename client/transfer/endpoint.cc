@@ -56,20 +56,6 @@ Part FirstPart(std::span<Entry> entries, uint64_t max_bytes) {
   return part;
 }
 
-// Waits for the program's GPU work that is to come before the operation.
-Status AwaitGpuWork(const Operation& operation, Deadline deadline) {
-  if (operation.order.empty()) return {};
-  // Each GPU has a default stream of its own.
-  std::optional<gpu::Gpu> awaited;
-  for (const Lease* lease : operation.leases) {
-    const std::optional<gpu::Context> context = lease->buffer()->context;
-    if (!context || context->gpu == awaited) continue;
-    RDMAREG_TRY(operation.order.Await(context, deadline));
-    awaited = context->gpu;
-  }
-  return awaited ? Status() : operation.order.Await(std::nullopt, deadline);
-}
-
 }  // namespace
 
 // One call of Post.
@@ -379,7 +365,7 @@ Result<bool> Endpoint::PrepareMemory(Posting& posting) {
 
   return WithoutLock(queue_->mutex(), [&]() -> Result<bool> {
     for (Operation& operation : posting.operations) {
-      RDMAREG_TRY(AwaitGpuWork(operation, posting.limit.deadline));
+      RDMAREG_TRY(AwaitGpuWork(operation.order, operation.leases, posting.limit.deadline));
       const uint64_t bytes =
           posting.in_parts ? FirstPart(operation.entries, kStagedPartBytes).bytes : operation.bytes;
       RDMAREG_TRY(operation.copies.CopyBeforePost(bytes, posting.limit.deadline));

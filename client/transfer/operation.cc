@@ -14,6 +14,8 @@ using Entry = proto::Request;
 
 constexpr uint32_t kPostFlags = (RDMAREG_POST_RAW_REMOTE << 1) - 1;
 
+}  // namespace
+
 Status CheckRange(const char* what, uint64_t offset, uint64_t length, uint64_t size) {
   if (offset <= size && length <= size - offset) return {};
   return Fail(Reason::kRange,
@@ -21,7 +23,25 @@ Status CheckRange(const char* what, uint64_t offset, uint64_t length, uint64_t s
               length, offset, what, size);
 }
 
-}  // namespace
+Status AwaitGpuWork(const gpu::PendingWork& work, std::span<Lease* const> leases,
+                    Deadline deadline) {
+  if (work.empty()) return {};
+  // Each GPU has a default stream of its own.
+  std::optional<gpu::Gpu> awaited;
+  for (const Lease* lease : leases) {
+    const std::optional<gpu::Context> context = lease->buffer()->context;
+    if (!context || context->gpu == awaited) continue;
+    RDMAREG_TRY(work.Await(context, deadline));
+    awaited = context->gpu;
+  }
+  return awaited ? Status() : work.Await(std::nullopt, deadline);
+}
+
+Status Remote::CheckHasKeys() const {
+  if (offered == nullptr) return {};
+  return Fail(Reason::kMismatch,
+              "a remote from a lookup works only with the peer that looked it up");
+}
 
 Remote::Remote(proto::RemoteMemory described) : memory(std::move(described)) {
   uint64_t end = 0;
@@ -121,7 +141,7 @@ Status OperationBuilder::Add(Lease& lease, uint64_t offset, uint64_t length,
   }
   if (operation_.leases.empty() || operation_.leases.back() != &lease) RDMAREG_TRY(SwitchTo(lease));
   RDMAREG_TRY(lease.CheckMapped(offset, length));
-  operation_.copies.Add(operation_.bytes, lease, offset, length);
+  if (copies_) operation_.copies.Add(operation_.bytes, lease, offset, length);
   operation_.bytes += length;
   // The peer learns only the length of the message that has the immediate.
   if (operation_.copies.staged() && one_sided() && operation_.opcode != Opcode::kWriteImmediate) {
@@ -203,6 +223,7 @@ Status OperationBuilder::Finish() {
 }
 
 Status OperationBuilder::CheckAccess(const Remote& remote) const {
+  RDMAREG_TRY(remote.CheckHasKeys());
   const uint64_t epoch = remote.memory.epoch;
   if (epoch != 0 && peer_epoch_ != 0 && epoch != peer_epoch_) {
     return Fail(Reason::kStale,

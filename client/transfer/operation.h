@@ -32,10 +32,20 @@ inline constexpr uint64_t kStagedPartBytes = 4 << 20;
 struct Remote {
   explicit Remote(proto::RemoteMemory described);
 
+  Status CheckHasKeys() const;
+
   proto::RemoteMemory memory;
   std::vector<rdmareg_segment> segments;
   std::vector<uint64_t> ends;  // Of each segment, as an offset.
+  // If it is from a peer's lookup: what it stands for there. The segments then have no keys.
+  std::shared_ptr<const void> offered;
 };
+
+Status CheckRange(const char* what, uint64_t offset, uint64_t length, uint64_t size);
+
+// Waits for the program's GPU work that is to come before these leases are touched.
+Status AwaitGpuWork(const gpu::PendingWork& work, std::span<Lease* const> leases,
+                    Deadline deadline);
 
 // What stays the same for an endpoint's life.
 struct EndpointTraits {
@@ -102,6 +112,9 @@ class OperationBuilder {
   Status Begin(const rdmareg_operation& description);
   bool one_sided() const { return proto::NamesRemoteMemory(operation_.opcode); }
 
+  // The caller stages and flushes the memory that it adds from here on.
+  void LeaveCopiesToCaller() { copies_ = false; }
+
   // The address and the rkey count only if the operation is one-sided.
   Status Add(Lease& lease, uint64_t offset, uint64_t length, uint64_t remote_address,
              uint32_t rkey);
@@ -124,6 +137,7 @@ class OperationBuilder {
   const uint64_t peer_epoch_;
   const Blocking blocking_;
   uint32_t max_message_;
+  bool copies_ = true;
   proto::Request blank_{};  // What each of its messages starts from.
 
   size_t messages_ = 0;

@@ -13,6 +13,7 @@ sys.path.insert(0, str(OUT / "python"))
 from tests.bench import plot, scale, shares  # noqa: E402
 from tests.names import loading_bench  # noqa: E402
 from tests.nccl import bench as nccl  # noqa: E402
+from tests.peers import bench as peers  # noqa: E402
 
 # The most that ours / peer may be, or with a sign, the least.
 HOST = {"hit_1k": 1.0, "hit_1k_2t": 0.33, "hit_100k": 0.5, "miss_one": 1.3, "miss_batch": 1.5,
@@ -27,9 +28,10 @@ SCALE = {scale.idle: {"idle_memory": 1, "idle_cpu": 1},
          scale.regions: {"region_memory": 1, "region_scale": 1.2},
          scale.clients: {"client_memory": 1, "client_scale": 1.2},
          scale.killed: {"killed": 1}}
+PEERS = {"peer_tcp": -1.0, "peer_rxe": -0.9, "peer_stripe": -3, "peer_failover": 1}
 SHARES = {name: target for name, (_, target) in shares.ROWS.items()}
-TARGETS = {name: target for group in (HOST, GUEST, GPU, NCCL, MODELS, SHARES, *SCALE.values())
-           for name, target in group.items()}
+TARGETS = {name: target for group in (HOST, GUEST, GPU, NCCL, MODELS, PEERS, SHARES,
+                                      *SCALE.values()) for name, target in group.items()}
 
 
 def rows_of(*command, **env):
@@ -45,7 +47,11 @@ def native(*command, **env):
 def measure(wanted):
     for name in filter(wanted.__contains__, HOST):
         yield from native(OUT / "test/bench", name)
-    on_rxe = [name for name in SHARES if name.endswith("_rxe")]
+    if wanted & {"peer_tcp", "peer_rxe"} and not peers.ucx():
+        print("skipping peer_tcp and peer_rxe: UCX is fetched with micromamba", file=sys.stderr)
+        wanted = wanted - {"peer_tcp", "peer_rxe"}
+    on_rxe = [name for name in (*SHARES, *PEERS) if name.endswith("_rxe")]
+    yield from (getattr(peers, name)() for name in PEERS if name in wanted and name not in on_rxe)
     yield from (shares.row(name) for name in SHARES if name in wanted and name not in on_rxe)
     if in_guest := [name for name in (*GUEST, *on_rxe) if name in wanted]:
         yield from rows_of("./dev", "vm", "--no-build", sys.executable, "-m", "tests.bench",
@@ -88,8 +94,12 @@ def main():
 
     if MACHINE != "host":
         for name in options.rows:
-            (row,) = [shares.row(name)] if name in SHARES else native(
-                OUT / "test/bench", name, LD_LIBRARY_PATH=str(OUT / "test/cuda"))
+            if name in PEERS:
+                row = getattr(peers, name)()
+            elif name in SHARES:
+                row = shares.row(name)
+            else:
+                (row,) = native(OUT / "test/bench", name, LD_LIBRARY_PATH=str(OUT / "test/cuda"))
             print(json.dumps(row))
         return
 

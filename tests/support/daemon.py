@@ -50,12 +50,14 @@ class Daemon:
         self.pid = self.process.pid
         try:
             wait_until(self._listening, "the daemon to listen")
-            self._starting_totals = self.totals()
+            totals = self.totals()
             wait_until(lambda: not self._admin_connections(), "the daemon to close admin.sock")
         except BaseException:
             self.kill()
             raise
-        self._starting_descriptors = self.descriptors()
+        # A client with peers reconnects by itself, and the counts of the earlier run then stand.
+        if not totals["clients"]:
+            self._starting_totals, self._starting_descriptors = totals, self.descriptors()
 
     def stop(self, signum=signal.SIGTERM):
         """Returns the exit status."""

@@ -300,7 +300,13 @@ enum {
   RDMAREG_EVENT_NAME_CHANGED = 13,
   /* Kinds from 1000 on come from the library. */
   RDMAREG_EVENT_DISCONNECTED = 1000, /* All keys are dead: see rdmareg_reconnect. */
-  RDMAREG_EVENT_RECONNECTED = 1001   /* `id` is the epoch. Peers need the new keys. */
+  RDMAREG_EVENT_RECONNECTED = 1001,  /* `id` is the epoch. Peers need the new keys. */
+  /* For these, `id` is that of a peer which this client dialled, or 0 for one that dialled it. */
+  RDMAREG_EVENT_PEER_LOST = 1002,
+  RDMAREG_EVENT_PEER_CONNECTED = 1003, /* Again, after it was lost. */
+  RDMAREG_EVENT_RAIL_DOWN = 1004,
+  RDMAREG_EVENT_RAIL_UP = 1005, /* After it had failed. */
+  RDMAREG_EVENT_TCP_FALLBACK = 1006
 };
 
 typedef struct rdmareg_event {

@@ -160,7 +160,7 @@ struct PostOptions {
   uint64_t tag = 0;
   uint32_t flags = 0;                        // RDMAREG_POST_*
   std::optional<uint32_t> immediate{};       // For Write and Send.
-  std::optional<std::string_view> notice{};  // For WritePages and ReadPages.
+  std::optional<std::string_view> notice{};  // For WritePages, ReadPages and a Peer.
   Timeout timeout{};
   void* stream = nullptr;
   void* event = nullptr;
@@ -177,6 +177,33 @@ Struct Begin(uint32_t opcode, const PostOptions& options) {
   raw.stream = options.stream;
   raw.event = options.event;
   raw.timeout_ms = ToC(options.timeout);
+  return raw;
+}
+
+// The results of these two point into their arguments.
+inline Status ToC(const std::vector<Pages>& lists, std::vector<rdmareg_pages>& raw) {
+  for (const Pages& pages : lists) {
+    const size_t count = pages.local_offsets.size();
+    const bool uniform = pages.lengths.empty();
+    if (pages.remote_offsets.size() != count || (!uniform && pages.lengths.size() != count)) {
+      return {RDMAREG_INVALID, "the vectors of a list of pages differ in length"};
+    }
+    raw.push_back({pages.lease.get(), pages.remote.get(), pages.local_offsets.data(),
+                   pages.remote_offsets.data(), uniform ? nullptr : pages.lengths.data(),
+                   pages.page_bytes, count});
+  }
+  return {};
+}
+
+inline rdmareg_transfer TransferOf(uint32_t opcode, const std::vector<rdmareg_pages>& lists,
+                                   const PostOptions& options) {
+  auto raw = Begin<rdmareg_transfer>(opcode, options);
+  raw.lists = lists.data();
+  raw.list_count = lists.size();
+  if (options.notice) {
+    raw.notice = options.notice->empty() ? "" : options.notice->data();
+    raw.notice_length = options.notice->size();
+  }
   return raw;
 }
 
@@ -311,23 +338,8 @@ class Endpoint {
 
   Status Transfer(uint32_t opcode, const std::vector<Pages>& lists, const PostOptions& options) {
     std::vector<rdmareg_pages> raw_lists;
-    for (const Pages& pages : lists) {
-      const size_t count = pages.local_offsets.size();
-      const bool uniform = pages.lengths.empty();
-      if (pages.remote_offsets.size() != count || (!uniform && pages.lengths.size() != count)) {
-        return {RDMAREG_INVALID, "the vectors of a list of pages differ in length"};
-      }
-      raw_lists.push_back({pages.lease.get(), pages.remote.get(), pages.local_offsets.data(),
-                           pages.remote_offsets.data(), uniform ? nullptr : pages.lengths.data(),
-                           pages.page_bytes, count});
-    }
-    auto raw = detail::Begin<rdmareg_transfer>(opcode, options);
-    raw.lists = raw_lists.data();
-    raw.list_count = raw_lists.size();
-    if (options.notice) {
-      raw.notice = options.notice->empty() ? "" : options.notice->data();
-      raw.notice_length = options.notice->size();
-    }
+    if (Status status = detail::ToC(lists, raw_lists); !status.ok()) return status;
+    const rdmareg_transfer raw = detail::TransferOf(opcode, raw_lists, options);
     return Status::Of(rdmareg_post_transfer(get(), &raw));
   }
 

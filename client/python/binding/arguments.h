@@ -235,6 +235,7 @@ bool AddPeers(PyObject* module);
 bool AddPool(PyObject* module);
 bool AddQueues(PyObject* module);
 bool AddRegistration(PyObject* module);
+bool AddRemotes(PyObject* module);
 bool AddUpdates(PyObject* module);
 
 }  // namespace rdmareg::python

@@ -126,7 +126,12 @@ Ref EventOf(const Client::Event& event) {
                                                {RDMAREG_EVENT_PLACEMENT_LOST, "placement_lost"},
                                                {RDMAREG_EVENT_NAME_CHANGED, "name_changed"},
                                                {RDMAREG_EVENT_DISCONNECTED, "disconnected"},
-                                               {RDMAREG_EVENT_RECONNECTED, "reconnected"}});
+                                               {RDMAREG_EVENT_RECONNECTED, "reconnected"},
+                                               {RDMAREG_EVENT_PEER_LOST, "peer_lost"},
+                                               {RDMAREG_EVENT_PEER_CONNECTED, "peer_connected"},
+                                               {RDMAREG_EVENT_RAIL_DOWN, "rail_down"},
+                                               {RDMAREG_EVENT_RAIL_UP, "rail_up"},
+                                               {RDMAREG_EVENT_TCP_FALLBACK, "tcp_fallback"}});
   return Make("Event", {{"kind", kind},
                         {"id", event.id},
                         {"device", event.device.c_str()},

@@ -1,7 +1,7 @@
 #include "client/python/binding/endpoint.h"
 
 #include "client/python/binding/lease.h"
-#include "client/python/binding/peers.h"
+#include "client/python/binding/pages.h"
 
 namespace rdmareg::python {
 namespace {
@@ -172,39 +172,12 @@ Ref Post(Handle<Endpoint>& endpoint, PostOptions& options, Each<Slice>& local, O
   return Launch(endpoint, record, options, rdmareg_post, operation);
 }
 
-struct Pages {
-  bool Load(PyObject* fields) {
-    Ref local, far;
-    return Unpack(fields, lease, remote, local, far, lengths) &&
-           LoadNumbers(local.get(), "local_offsets", local_offsets) &&
-           LoadNumbers(far.get(), "remote_offsets", remote_offsets) &&
-           (local_offsets.size() == remote_offsets.size() ||
-            Fail(RDMAREG_INVALID, "%zu local_offsets came with %zu remote_offsets",
-                 local_offsets.size(), remote_offsets.size())) &&
-           lengths.Match(local_offsets.size(), "local_offsets");
-  }
-
-  BorrowedLease lease;
-  Handle<Remote> remote;
-  std::vector<uint64_t> local_offsets, remote_offsets;
-  PageLengths lengths;
-};
-
 Ref PostPages(Handle<Endpoint>& endpoint, PostOptions& options, Each<Pages>& lists, Opcode& opcode,
               Optional<Bytes<"a notice">>& notice) {
   const auto record = Handle<Record>::New();
   if (!record) return Raised();
   record->local = lists.source;
-  std::vector<rdmareg_pages> pages;
-  for (const Pages& list : lists) {
-    pages.push_back({.lease = *list.lease,
-                     .remote = *list.remote,
-                     .local_offsets = list.local_offsets.data(),
-                     .remote_offsets = list.remote_offsets.data(),
-                     .lengths = list.lengths.uniform ? nullptr : list.lengths.each.data(),
-                     .page_bytes = *list.lengths.all,
-                     .count = list.local_offsets.size()});
-  }
+  const std::vector<rdmareg_pages> pages = Pages::ForC(lists);
   rdmareg_transfer transfer = {.size = sizeof transfer,
                                .opcode = *opcode,
                                .lists = pages.data(),

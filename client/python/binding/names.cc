@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "client/python/binding/endpoint.h"
-#include "client/python/binding/peers.h"
+#include "client/python/binding/remote.h"
 
 namespace rdmareg::python {
 namespace {

@@ -1,4 +1,4 @@
-// What peers exchange: addresses and remote descriptors.
+// Servers and peers. Each handle is valid for its object's whole life, as a client's is.
 #ifndef RDMAREG_CLIENT_PYTHON_BINDING_PEERS_H_
 #define RDMAREG_CLIENT_PYTHON_BINDING_PEERS_H_
 
@@ -6,35 +6,13 @@
 
 namespace rdmareg::python {
 
-// "rc" or "uc".
-class Transport {
- public:
-  bool Load(PyObject* object);
-  uint32_t operator*() const { return value_; }
-
- private:
-  uint32_t value_ = RDMAREG_RC;
+struct Server : Owned<rdmareg_server, rdmareg_server_close> {
+  static constexpr char kName[] = "rdmareg._native.Server";
 };
 
-// An address crosses as a tuple of the fields of rdmareg.Address, with the GID as bytes.
-class Address {
- public:
-  bool Load(PyObject* fields);
-  const rdmareg_address* operator*() const { return &raw_; }
-  static Ref FieldsOf(const rdmareg_address& address);
-
- private:
-  rdmareg_address raw_ = {};
+struct Peer : Owned<rdmareg_peer, rdmareg_peer_close> {
+  static constexpr char kName[] = "rdmareg._native.Peer";
 };
-
-struct Remote {
-  static constexpr char kName[] = "rdmareg._native.Remote";
-  ~Remote() { rdmareg_remote_free(raw); }
-
-  rdmareg_remote* raw = nullptr;
-};
-
-Ref Serialize(const rdmareg_remote* remote);
 
 }  // namespace rdmareg::python
 

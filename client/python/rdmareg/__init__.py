@@ -23,6 +23,8 @@ from ._names.model import Model
 from ._native import version as _version
 from ._objects.gpu_array import GpuArray
 from ._objects.layout import Layout
+from ._peers.peer import Peer, Rail, Transfer
+from ._peers.server import Notice, Server
 from ._transfer.endpoint import Endpoint, EndpointInfo
 from ._transfer.operations import Operation, Pages
 from ._transfer.peers import Address, Remote
@@ -53,13 +55,18 @@ __all__ = [
     "NameLock",
     "NamePart",
     "NamedLease",
+    "Notice",
     "Operation",
     "Pages",
+    "Peer",
     "Port",
     "Queue",
+    "Rail",
     "Remote",
     "Segment",
+    "Server",
     "Statistics",
+    "Transfer",
     "Usage",
     "Verbs",
     "connect",

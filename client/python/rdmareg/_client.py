@@ -12,6 +12,8 @@ from ._memory import register as _register
 from ._memory.lease import Lease
 from ._names.methods import NameMethods
 from ._native import register_options
+from ._peers.peer import Peer
+from ._peers.server import Server
 from ._transfer.endpoint import Endpoint
 from ._transfer.queue import Queue
 
@@ -147,6 +149,33 @@ class Client(NameMethods):
         """What `register` would return if the cache has it, else None."""
         return _register.lookup(self._handle, memory, register_options(access, options))
 
+    def listen(
+        self, address: str, *, secret: str | bytes | None = None, tcp: bool = True,
+        insecure: bool = False
+    ) -> Server:
+        """Listens for peers on "host:port". Port 0 takes a free one: see the server's `address`.
+
+        secret: what a peer must know. By default, the file that $RDMAREG_SECRET_FILE names.
+        tcp: whether bytes may go over TCP when there is no RDMA path.
+        insecure: allow an address beyond loopback with no secret.
+        """
+        return Server(self._handle, _native.listen(
+            self._handle, address, _encoded(secret), not tcp, insecure, 0, None
+        ))
+
+    def dial(
+        self, address: str, *, secret: str | bytes | None = None, tcp: bool = True,
+        queue_pairs: int = 1, retry: float | None = None
+    ) -> Peer:
+        """Connects to the server at "host:port". `secret` and `tcp` are as for `listen`.
+
+        queue_pairs: how many to use for each pair of NICs.
+        retry: for how many seconds to keep trying if no server answers. By default it tries once.
+        """
+        return Peer(self._handle, address, _native.dial(
+            self._handle, address, _encoded(secret), not tcp, False, queue_pairs, retry
+        ))
+
     def endpoint(
         self,
         device: str | None = None,
@@ -207,6 +236,10 @@ class Client(NameMethods):
     def process_events(self) -> list[Event]:
         """Returns the pending events, without waiting for any."""
         return _native.process_events(self._handle)
+
+
+def _encoded(secret: str | bytes | None) -> bytes | None:
+    return os.fsencode(secret) if isinstance(secret, str) else secret
 
 
 def connect(

@@ -6,11 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from .. import _native
 from .._errors import Error
-from .._gpu import order as _order
 from .._memory.lease import Lease
 from .._native import MAX_NOTICE
-from .._objects.guard import follow
-from .operations import Local, Operation, Pages, Slice, admit, slices_of
+from .operations import Local, Operation, Pages, Slice, admit, order_and_follow, slices_of
 from .peers import Address, Remote
 from .queue import Queue
 
@@ -199,14 +197,5 @@ def _prepare(
     solicited: bool = False, fence: bool = False, wait: bool = True, lazy: bool = False,
     timeout: float | None = None, stream: Any = None, event: Any = None
 ) -> _native._PostOptions:
-    """Checks an operation's memory and orders it after the GPU. Each part starts with a lease."""
-    # Memory that the library mapped can neither move nor, unless it is a GPU's, have a stream.
-    leases = []
-    for part in parts:
-        if (lease := part[0])._usable().owner is not None or lease._gpu is not None:
-            leases.append(lease)
-    arrival = None
-    if leases or stream is not None or event is not None:
-        stream, event = _order.native(leases, stream, event, timeout)
-        arrival = follow(leases, opcode in _INBOUND)
+    stream, event, arrival = order_and_follow(parts, opcode in _INBOUND, stream, event, timeout)
     return tag, signalled, solicited, fence, wait, lazy, timeout, stream, event, arrival

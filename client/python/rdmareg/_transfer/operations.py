@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Union
 
 from .. import _native
 from .._errors import Error
+from .._gpu import order as _order
 from .._memory.lease import Lease
+from .._objects.guard import Arrival, Departure, follow
 from .peers import Remote
 from .queue import Completion
 
@@ -69,6 +71,20 @@ def admit(pages: Pages) -> Pages:
     for offset, length in zip(offsets, lengths):
         guard.admit(offset, length)
     return pages._replace(local_offsets=offsets, length=lengths)
+
+
+def order_and_follow(
+    parts: Iterable[Any], inbound: bool, stream: Any, event: Any, timeout: float | None
+) -> tuple[int | None, int | None, Arrival | Departure | None]:
+    """Checks an operation's memory and orders it after the GPU. Each part starts with a lease."""
+    # Memory that the library mapped can neither move nor, unless it is a GPU's, have a stream.
+    leases = []
+    for part in parts:
+        if (lease := part[0])._usable().owner is not None or lease._gpu is not None:
+            leases.append(lease)
+    if not leases and stream is None and event is None:
+        return None, None, None
+    return (*_order.native(leases, stream, event, timeout), follow(leases, inbound))
 
 
 class Operation:

@@ -1,0 +1,1 @@
+"""Servers and peers: transfers by host and port."""
