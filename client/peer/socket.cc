@@ -105,7 +105,8 @@ Result<std::vector<SocketAddress>> HostPort::Resolve() const {
   std::vector<SocketAddress> addresses;
   for (; found != nullptr; found = found->ai_next) addresses.push_back(Copy(*found->ai_addr));
   if (host.empty()) {
-    std::partition(addresses.begin(), addresses.end(), [](const auto& each) { return each.is_ipv6(); });
+    std::partition(addresses.begin(), addresses.end(),
+                   [](const auto& each) { return each.is_ipv6(); });
   }
   return addresses;
 }

@@ -21,7 +21,6 @@ from ._errors import Error
 from ._names.buffers import NameInfo
 from ._names.progress import size_text
 
-_NCCL_FOLDER = Path(__file__).absolute().with_name("_nccl")
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -109,15 +108,21 @@ def _remove(options: argparse.Namespace) -> None:
         raise Error(failures[0].reason, "\n".join(error.message for error in failures))
 
 
+def _print_search_path(variable: str, first: str) -> None:
+    folder = str(Path(__file__).absolute().with_name(first))
+    # An empty entry would have the working directory searched too.
+    others = [each for each in os.environ.get(variable, "").split(":") if each not in ("", folder)]
+    print(f"{variable}={shlex.quote(':'.join([folder, *others]))}")
+
+
 def _nccl_env(options: argparse.Namespace) -> None:
+    print("NCCL_NET_PLUGIN=rdmareg\nNCCL_NET=rdmareg")
     # NCCL takes a path in NCCL_NET_PLUGIN only from 2.21 on, so the loader has to find the file.
-    # An empty entry would make it search the working directory too.
-    others = [each for each in os.environ.get("LD_LIBRARY_PATH", "").split(":")
-              if each not in ("", str(_NCCL_FOLDER))]
-    variables = {"NCCL_NET_PLUGIN": "rdmareg", "NCCL_NET": "rdmareg",
-                 "LD_LIBRARY_PATH": ":".join([str(_NCCL_FOLDER), *others])}
-    for name, value in variables.items():
-        print(f"{name}={shlex.quote(value)}")
+    _print_search_path("LD_LIBRARY_PATH", "_nccl")
+
+
+def _mooncake_env(options: argparse.Namespace) -> None:
+    _print_search_path("PYTHONPATH", "_mooncake")
 
 
 def _add_placement(command: argparse.ArgumentParser, default: str) -> None:
@@ -141,7 +146,7 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=purpose, description=purpose,
                                       epilog=f"For example: {example}")
         command.set_defaults(run=run)
-        if run is not _nccl_env:
+        if not name.endswith("-env"):
             command.add_argument("--json", action="store_true", default=argparse.SUPPRESS,
                                  help="print a line of JSON for each result")
         return command
@@ -166,6 +171,9 @@ def _parser() -> argparse.ArgumentParser:
     add("nccl-env", _nccl_env,
         "print the variables that make NCCL or RCCL use this package's network plugin",
         "env $(python -m rdmareg nccl-env) torchrun ...")
+    add("mooncake-env", _mooncake_env,
+        "print the variable that makes `import mooncake.engine` find this package's engine",
+        "env $(python -m rdmareg mooncake-env) vllm serve ...")
     return parser
 
 

@@ -1,0 +1,1 @@
+"""Stands in for Mooncake while the folder above this one is on PYTHONPATH."""
