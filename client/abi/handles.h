@@ -120,6 +120,9 @@ rdmareg_reason WithConnection(rdmareg_client* handle, Body body) {
 // Refuses a list of pages that lacks a part, other than its lease.
 Status CheckPages(const rdmareg_pages& pages);
 
+// Hands over a serial form, as rdmareg_address_serialize does.
+Status CopyOut(const std::string& form, void* bytes, size_t capacity, size_t* length);
+
 // NULL gives the defaults.
 Result<RegisterOptions> ReadOptions(const rdmareg_register_options* options);
 

@@ -27,14 +27,7 @@ struct Exported : rdmareg_name_keys {
   explicit Exported(NameInfo name) : rdmareg_name_keys{}, view(std::move(name)) { info = &view; }
 
   Result<const rdmareg_remote*> Add(const Keys& keys, const char* device) {
-    RDMAREG_ASSIGN(const Placement* const placement, keys.On(device));
-    proto::RemoteMemory memory{
-        .access = keys.access & ~kLocalWrite,
-        .path = static_cast<uint32_t>(keys.dmabuf ? Path::kDmabuf : Path::kMemfd),
-        .epoch = keys.epoch};
-    for (const rdmareg_segment& segment : placement->segments) {
-      memory.segments.push_back({segment.address, segment.length, segment.rkey});
-    }
+    RDMAREG_ASSIGN(proto::RemoteMemory memory, RemoteOf(keys, device));
     return &remotes.emplace_back(std::move(memory));
   }
 
@@ -43,12 +36,24 @@ struct Exported : rdmareg_name_keys {
   std::vector<const rdmareg_remote*> part_pointers;
 };
 
+}  // namespace
+
 Status CheckFlags(uint32_t flags, uint32_t known) {
   if ((flags & ~known) == 0) return {};
   return Fail(Reason::kInvalid, "flags %#x has bits that this library does not know", flags);
 }
 
-}  // namespace
+Result<proto::RemoteMemory> RemoteOf(const Keys& keys, const char* device) {
+  RDMAREG_ASSIGN(const Placement* const placement, keys.On(device));
+  proto::RemoteMemory memory{
+      .access = keys.access & ~kLocalWrite,
+      .path = static_cast<uint32_t>(keys.dmabuf ? Path::kDmabuf : Path::kMemfd),
+      .epoch = keys.epoch};
+  for (const rdmareg_segment& segment : placement->segments) {
+    memory.segments.push_back({segment.address, segment.length, segment.rkey});
+  }
+  return memory;
+}
 
 Status CheckSpelling(const char* name) {
   RDMAREG_TRY(NotNull(name, "name"));

@@ -12,18 +12,6 @@
 namespace rdmareg::client {
 namespace {
 
-Status CopyOut(const std::string& form, void* bytes, size_t capacity, size_t* length) {
-  RDMAREG_TRY(NotNull(length, "length"));
-  *length = form.size();
-  if (bytes == nullptr) return {};
-  if (capacity < form.size()) {
-    return Fail(Reason::kRange, "it takes %zu bytes and there is room for %zu", form.size(),
-                capacity);
-  }
-  std::ranges::copy(form, static_cast<char*>(bytes));
-  return {};
-}
-
 template <typename Value>
 Result<Value> Parse(const void* bytes, size_t length) {
   if (length > 0) RDMAREG_TRY(NotNull(bytes, "bytes"));
@@ -48,6 +36,18 @@ Status NewRemote(proto::RemoteMemory memory, std::span<const rdmareg_segment> se
 }
 
 }  // namespace
+
+Status CopyOut(const std::string& form, void* bytes, size_t capacity, size_t* length) {
+  RDMAREG_TRY(NotNull(length, "length"));
+  *length = form.size();
+  if (bytes == nullptr) return {};
+  if (capacity < form.size()) {
+    return Fail(Reason::kRange, "it takes %zu bytes and there is room for %zu", form.size(),
+                capacity);
+  }
+  std::ranges::copy(form, static_cast<char*>(bytes));
+  return {};
+}
 
 extern "C" {
 

@@ -6,6 +6,7 @@
 #include "rdmareg/gpu.h"
 #include "rdmareg/names.h"
 #include "rdmareg/peers.h"
+#include "rdmareg/pull.h"
 #include "rdmareg/transfer.h"
 #include "rdmareg/update.h"
 

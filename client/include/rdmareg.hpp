@@ -9,6 +9,7 @@
 #include "rdmareg/names.hpp"
 #include "rdmareg/peer.hpp"
 #include "rdmareg/peers.hpp"
+#include "rdmareg/pull.hpp"
 #include "rdmareg/result.hpp"
 #include "rdmareg/transfer.hpp"
 

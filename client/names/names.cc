@@ -123,4 +123,14 @@ Result<Lease*> Open(Client& client, const std::string& name, const char* gpu,
   return Adopt(client, *connection, std::move(lease), std::move(buffer), renew);
 }
 
+Status OpenAll(Client& client, const std::string& name, OpenOptions options, Leases& parts) {
+  RDMAREG_ASSIGN(const Lease* const first, parts.Add(Open(client, name, nullptr, options)));
+  const NameInfo& info = Named::Of(*first->buffer())->view->info();
+  options.version = info.version;
+  for (options.part = 1; options.part < info.parts.size(); ++options.part) {
+    RDMAREG_TRY(parts.Add(Open(client, name, nullptr, options)).status());
+  }
+  return {};
+}
+
 }  // namespace rdmareg::client::names

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "client/gpu/stream.h"
+#include "client/names/leases.h"
 #include "client/names/part.h"
 #include "client/session/client.h"
 #include "client/wire/names.h"
@@ -22,6 +23,8 @@ Result<Lease*> Share(Client& client, const std::string& name, const void* pointe
                      const NameOptions& options);
 Result<Lease*> Open(Client& client, const std::string& name, const char* gpu,
                     const OpenOptions& options);
+// Opens every part of one version, in order.
+Status OpenAll(Client& client, const std::string& name, OpenOptions options, Leases& parts);
 
 Result<const Named*> NameOf(const Lease& lease);
 

@@ -40,6 +40,11 @@ Result<Offer::Part> Offer::Part::Of(Lease& lease, std::string key, Access access
   return Part{std::move(key), &lease, access, Memory(std::move(regions))};
 }
 
+Result<Lease*> Offer::Part::On(const char* device) const {
+  if (!memory.regions.exclusive() && HasKeysOn(*lease, device)) return lease;
+  return memory.regions.On(device);
+}
+
 void Offer::AddRegionsTo(std::vector<Regions::Of>& all) {
   for (Part& part : parts) all.push_back({&part.memory.regions, part.lease});
 }
@@ -47,7 +52,7 @@ void Offer::AddRegionsTo(std::vector<Regions::Of>& all) {
 bool Offer::Incomplete(const Service& service) const {
   for (const Part& part : parts) {
     for (const char* device : service.devices()) {
-      const Result<Lease*> own = part.memory.regions.On(device);
+      const Result<Lease*> own = part.On(device);
       if (!own.ok() || *own == nullptr) return true;
     }
   }
@@ -65,7 +70,7 @@ OfferState Offer::Describe(const Service& service) const {
                                            .staged = part.lease->path() == Path::kStaged,
                                            .confirm = NeedsArrival(*part.lease)});
     for (const char* device : service.devices()) {
-      const Result<Lease*> own = part.memory.regions.On(device);
+      const Result<Lease*> own = part.On(device);
       std::string remote = own.ok() && *own != nullptr ? RemoteOf(**own, device) : "";
       if (own.ok() && remote.empty()) continue;
       described.keys.push_back(

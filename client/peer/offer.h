@@ -16,6 +16,9 @@ struct Offer {
     // `access` is what peers may do. 0 means the remote access of the lease.
     static Result<Part> Of(Lease& lease, std::string key, Access access);
 
+    // As Regions::On. Unless its regions are exclusive, the lease's own keys serve too.
+    Result<Lease*> On(const char* device) const;
+
     std::string key;
     Lease* lease;  // Pinned until the offer is withdrawn.
     Access access;

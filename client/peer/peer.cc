@@ -285,6 +285,22 @@ Status Peer::On(Names& names) {
   return {};
 }
 
+Result<NameState> Peer::AskAboutName(const std::string& name, const std::string& offer) {
+  const Service::Lock lock(service_);
+  Call call;
+  const uint64_t id = NewId();
+  RDMAREG_TRY(Ask(id, DescribeName{id, name, offer}, call));
+  return std::move(call.name_state);
+}
+
+Status Peer::On(NameState& state) {
+  if (Call* const call = Answer(state.request)) {
+    call->status = state.status;
+    call->name_state = std::move(state);
+  }
+  return {};
+}
+
 Result<std::shared_ptr<RemoteOffer>> Peer::LookUp(const std::string& name) {
   const Service::Lock lock(service_);
   return Fetch(name);

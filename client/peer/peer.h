@@ -42,6 +42,7 @@ class Peer final : public Service::Member,
                                             const Options& options);
   Result<std::shared_ptr<RemoteOffer>> LookUp(const std::string& name);
   Result<std::vector<std::string>> Offers();
+  Result<NameState> AskAboutName(const std::string& name, const std::string& offer);
   Status Post(const std::shared_ptr<Transfer>& transfer);
   Status Wait(const Transfer& transfer, Deadline deadline);
   void Cancel(Transfer& transfer);
@@ -82,6 +83,7 @@ class Peer final : public Service::Member,
     Status status;
     std::shared_ptr<RemoteOffer> offer;
     std::vector<std::string> names;
+    NameState name_state;
   };
 
   void Tick(Deadline now) override;
@@ -105,6 +107,7 @@ class Peer final : public Service::Member,
   Status OnPayload() override;
   Status On(Host& host);
   Status On(Names& names);
+  Status On(NameState& state);
   Status On(const OfferState& state);
   Status On(const RailOpened& opened) { return rails_.On(opened); }
   Status On(const RailClosed& closed) { return rails_.On(closed); }

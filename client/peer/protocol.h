@@ -112,8 +112,17 @@ struct Retract {
   uint64_t request = 0;
 };
 
+// Asks about one of the tenant's names. With no offer, the listener finds the name's present memory
+// and offers it. With one, it only says what that offer's memory holds now.
+struct DescribeName {
+  void Fields(auto& io) { io(request, name, offer); }
+  uint64_t request = 0;
+  std::string name;
+  std::string offer;
+};
+
 using Request = std::variant<Join, Leave, List, Lookup, OpenRail, CloseRail, Move, Prepare, Confirm,
-                             Notify, Retract>;
+                             Notify, Retract, DescribeName>;
 
 // From the listener
 
@@ -199,7 +208,19 @@ struct Data {
   uint64_t request = 0;
 };
 
-using Reply = std::variant<Host, Names, OfferState, RailOpened, RailClosed, Done, Data>;
+// The answer to DescribeName. During an update its status is busy.
+struct NameState {
+  void Fields(auto& io) { io(request, status, offer, version, change, metadata, gpus); }
+  uint64_t request = 0;
+  Status status;
+  std::string offer;  // What to look up. It has one part for each of the name's.
+  uint64_t version = 0;
+  uint64_t change = 0;  // While it stays the same, no update has begun.
+  std::string metadata;
+  std::vector<std::string> gpus;  // For each part: a UUID, or empty for host memory.
+};
+
+using Reply = std::variant<Host, Names, OfferState, RailOpened, RailClosed, Done, Data, NameState>;
 
 std::string Encode(const Request& request);
 std::string Encode(const Reply& reply);

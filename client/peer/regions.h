@@ -36,6 +36,7 @@ class Regions {
       : offset_(offset), length_(length), options_(std::move(options)) {}
 
   uint64_t offset() const { return offset_; }
+  bool exclusive() const { return options_.has(RDMAREG_EXCLUSIVE); }
   uint64_t length() const { return length_; }
   // Whether they have ever been registered.
   bool tried() const { return tried_; }

@@ -73,6 +73,7 @@ Status Server::Stop(const Status& why, bool wait) {
   service_.Remove(*this);
   std::vector<std::shared_ptr<Offer>> offers;
   for (auto& [name, offer] : std::exchange(offers_, {})) offers.push_back(std::move(offer));
+  name_offers_.Close();
   return Dispose(std::move(offers), why, wait);
 }
 
@@ -82,6 +83,7 @@ void Server::Tick(Deadline now) {
   for (const auto& [dialler, session] : sessions_) all.push_back(session);
   for (const auto& session : all) session->Tick(now);
   if (now >= next_review_) RequestReview();
+  name_offers_.Tick();
 }
 
 void Server::OnSurvey() {
@@ -181,7 +183,7 @@ Status Server::CheckRegistered(const Offer& offer) {
     Status failure;
     bool has_keys = false;
     for (const char* device : service_.devices()) {
-      const Result<Lease*> own = regions.On(device);
+      const Result<Lease*> own = part.On(device);
       if (GaveUp(own.status())) return own.status();
       has_keys |= own.ok();
       if (IsRefusal(own.status()) || !options_.tcp) failure.Update(own.status());
@@ -190,6 +192,13 @@ Status Server::CheckRegistered(const Offer& offer) {
   }
   if (Encode(Reply(offer.Describe(service_))).size() <= kMaxReplyBytes / 2) return {};
   return Fail(Reason::kRange, "the offer has too many leases; split it into several");
+}
+
+Status Server::OfferNames(std::string pattern) {
+  const Service::Lock lock(service_);
+  RDMAREG_TRY(ended_);
+  name_offers_.Add(std::move(pattern));
+  return {};
 }
 
 Status Server::Withdraw(const std::string& name) {
@@ -236,7 +245,9 @@ Status Server::Dispose(std::vector<std::shared_ptr<Offer>> offers, const Status&
 
 std::vector<std::string> Server::Names() const {
   std::vector<std::string> names;
-  for (const auto& [name, offer] : offers_) names.push_back(name);
+  for (const auto& [name, offer] : offers_) {
+    if (!NameOffers::IsKey(name)) names.push_back(name);
+  }
   return names;
 }
 

@@ -11,6 +11,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "client/peer/name_offers.h"
 #include "client/peer/offer.h"
 #include "client/peer/service.h"
 #include "client/peer/socket.h"
@@ -36,6 +37,7 @@ class Server final : public Service::Member, public std::enable_shared_from_this
   static Result<std::shared_ptr<Server>> Listen(Service& service, std::string_view address,
                                                 const Options& options);
   Status AddOffer(const std::string& name, std::shared_ptr<Offer> offer);
+  Status OfferNames(std::string pattern);
   Status Withdraw(const std::string& name);
   Result<Notice> NextNotice(Deadline deadline);
   Result<int> fd();
@@ -52,6 +54,7 @@ class Server final : public Service::Member, public std::enable_shared_from_this
   Status Admit(Session& session);
   void Forget(const Session& session);
 
+  NameOffers& name_offers() { return name_offers_; }
   std::vector<std::string> Names() const;
   // These give NULL if there is none.
   Offer* Find(const std::string& name) const;
@@ -98,6 +101,7 @@ class Server final : public Service::Member, public std::enable_shared_from_this
 
   std::map<std::string, std::shared_ptr<Offer>> offers_;
   std::unordered_map<uint64_t, Offer*> offers_by_id_;
+  NameOffers name_offers_{service_, *this};
   bool reviewing_ = false;
   bool review_wanted_ = false;
   Deadline next_review_ = Deadline::max();

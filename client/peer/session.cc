@@ -113,6 +113,15 @@ Status Session::On(const Lookup& lookup) {
   return {};
 }
 
+Status Session::On(const DescribeName& describe) {
+  server_->name_offers().Describe(
+      describe, [weak = weak_from_this(), request = describe.request](NameState state) {
+        state.request = request;
+        if (const std::shared_ptr<Session> self = weak.lock()) self->Send(std::move(state));
+      });
+  return {};
+}
+
 void Session::OnOfferChanged(const Offer& offer) {
   if (looked_up_.contains(offer.id)) SendEncoded(offer.published);
   if (offer.ended.ok() || looked_up_.erase(offer.id) == 0) return;

@@ -75,6 +75,7 @@ class Session final : private Stream::Receiver, public std::enable_shared_from_t
   Status On(const Confirm& confirm);
   Status On(const Notify& notify);
   Status On(const Retract& retract);
+  Status On(const DescribeName& describe);
 
   Result<Offer::Part*> PartOf(const Extent& extent) const;
   Result<Offer::Part*> Admit(const Extent& extent, bool write) const;

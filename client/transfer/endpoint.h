@@ -36,6 +36,7 @@ class Endpoint {
            const wire::EndpointState& state, Rings rings);
   ~Endpoint();
 
+  Client& client() const { return *client_; }
   const std::shared_ptr<Queue>& queue() const { return queue_; }
   const EndpointTraits& traits() const { return traits_; }
 

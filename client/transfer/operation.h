@@ -87,6 +87,7 @@ struct Operation {
   uint64_t begin;
   uint64_t end;
   bool withdrawn;  // A receive whose post has failed. It is reported only if a message lands in it.
+  bool hidden;     // The library posted it on the program's queue, so only Await may take it.
   std::optional<proto::FaultInfo> cut_short;  // Why the library cancelled the rest of it.
   rdmareg_completion completion;
 };
@@ -120,6 +121,7 @@ class OperationBuilder {
              uint32_t rkey);
   Status Add(Lease& lease, uint64_t offset, uint64_t length, const Remote& remote,
              uint64_t remote_offset);
+  void HideFromPolls() { operation_.hidden = true; }
   void AddNotice(std::string_view notice) { operation_.notice = notice; }
 
   Status Finish();

@@ -119,7 +119,8 @@ Result<rdmareg_completion> Queue::Await(Rings& rings, uint64_t tag, Deadline dea
   std::optional<rdmareg_completion> found;
   std::optional<uint64_t> expected_at;  // The value of `finished_` when it was last seen pending.
   RDMAREG_TRY(CopyInUntil(&rings, limit, [&]() RDMAREG_UNCHECKED {
-    found = completions_.Take(rings.endpoint, tag);
+    found = hidden_.Take(rings.endpoint, tag);
+    if (!found) found = completions_.Take(rings.endpoint, tag);
     if (found) return true;
     if (expected_at == finished_) return false;
     if (!rings.send.Expects(tag) && !rings.receive.Expects(tag)) return uncopied_.empty();
@@ -160,7 +161,7 @@ Status Queue::CopyIn(Blocking blocking) {
                    : WithoutLock(mutex_, [&] { return operation.CopyAfterCompletion(); });
       if (!status.ok()) break;
     }
-    completions_.Add(operation.completion);
+    Report(operation);
     RecycleOldest(uncopied_);
     WakeWaiters();
   }
@@ -296,7 +297,7 @@ void Queue::FinishOldest(Rings& rings, WorkQueue& work) {
   if (reported && (operation.copies.needed_after_completion() || !uncopied_.empty())) {
     uncopied_.splice(uncopied_.end(), work.pending, work.pending.begin());
   } else {
-    if (reported) completions_.Add(operation.completion);
+    if (reported) Report(operation);
     RecycleOldest(work.pending);
   }
   UpdateDescriptor();

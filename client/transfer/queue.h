@@ -124,6 +124,9 @@ class Queue {
 
   void CollectUnsignalled() RDMAREG_REQUIRES(mutex_);
   void FinishOldest(Rings& rings, WorkQueue& work) RDMAREG_REQUIRES(mutex_);
+  void Report(const Operation& operation) RDMAREG_REQUIRES(mutex_) {
+    (operation.hidden ? hidden_ : completions_).Add(operation.completion);
+  }
   void Unpin(Operation& operation) RDMAREG_REQUIRES(mutex_);
   void RecycleOldest(Operations& operations) RDMAREG_REQUIRES(mutex_);
   void EndAll(const Status& why) RDMAREG_REQUIRES(mutex_);
@@ -159,6 +162,7 @@ class Queue {
   Operations uncopied_ RDMAREG_GUARDED_BY(mutex_);
   bool copying_ RDMAREG_GUARDED_BY(mutex_) = false;  // A thread is at work on the first of them.
   CompletionList completions_ RDMAREG_GUARDED_BY(mutex_);
+  CompletionList hidden_ RDMAREG_GUARDED_BY(mutex_);
   Operations spare_ RDMAREG_GUARDED_BY(mutex_);
   std::vector<Lease*> releases_ RDMAREG_GUARDED_BY(mutex_);  // Pins that a release is waiting for.
 

@@ -29,7 +29,7 @@ BINARIES = {LIBRARY: f"//client:{LIBRARY}",
             "_native.abi3.so": "//client/python:rdmareg/_native.abi3.so",
             "_nccl/libnccl-net-rdmareg.so": NCCL_PLUGIN,
             "_nccl/librccl-net-rdmareg.so": NCCL_PLUGIN}  # A wheel cannot hold a link.
-COMPILED_IN = ("libnghttp2-dev", "libprotobuf-c-dev", "libsodium-dev")
+COMPILED_IN = ("libnghttp2-dev", "libprotobuf-c-dev", "libsodium-dev", "nlohmann-json3-dev")
 
 
 def metadata() -> bytes:

@@ -17,7 +17,7 @@ from system import System, output
 # The Debian packages whose code is linked into our programs.
 COMPILED_IN = (*COMPILED_INTO_LIBRARY, "libabsl-dev", "libc-ares-dev", "libcli11-dev",
                "libgrpc++-dev", "libgrpc-dev", "libhwloc-dev", "libprotobuf-dev", "libre2-dev",
-               "libspdlog-dev", "nlohmann-json3-dev", "zlib1g-dev")
+               "libspdlog-dev", "zlib1g-dev")
 # Debian has no static archive of these, so they go in lib/rdmareg, where the programs look first.
 BUNDLED = ("libcivetweb-cpp.so.1", "libcivetweb.so.1", "libfmt.so.9",
            "libprometheus-cpp-core.so.1.0", "libprometheus-cpp-pull.so.1.0",

@@ -141,7 +141,7 @@ def test_racing_readers_and_writers_never_see_a_mixed_version(daemon, client, sp
                     step = int(lock.metadata)
                     for key, array in model.items():
                         assert (array == step).all(), (key, step)
-                        time.sleep(0)
+                        time.sleep(0.003)  # Long enough for a writer to get in, if it could.
                 assert steps.setdefault(lock.version, step) == step
             len(steps)""")
     for writer in workers[2:]:

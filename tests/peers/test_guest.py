@@ -142,3 +142,30 @@ def test_no_wrong_byte_and_no_notice_lost_early_or_repeated(nics, start_daemon, 
         stream.remote = stream.peer.lookup("pool")
         stream.round()
         assert {rail.kind for rail in stream.peer.rails} == {"rdma"}
+
+
+def test_a_pull_survives_the_loss_of_a_link(nics, start_daemon):
+    near, far = (start_daemon(devices=[f"rxe_{end}0", f"rxe_{end}1"]) for end in "ab")
+    data = pattern(8 * SIZE)
+    with connect(far) as source, connect(near) as client:
+        made = source.create("weights", len(data), "r", devices="rxe_b0")
+        made.memory[:] = data
+        made.commit()
+        server = source.listen("127.0.0.1:0", secret=SECRET)
+        server.offer_names()
+        peer = client.dial(server.address, secret=SECRET, tcp=False)
+
+        def moved(device):
+            return sum(rail.bytes for rail in peer.rails if rail.peer_device == device)
+
+        def cut(done, total):
+            if done == total // 2:
+                assert moved("rxe_b0") > 0 and moved("rxe_b1") > 0
+                run("ip link set b0 down")
+
+        wait_until(lambda: {"rxe_b0", "rxe_b1"} <= {rail.peer_device for rail in peer.rails})
+        pulled = peer.pull("weights", chunk_bytes=SIZE, progress=cut)
+        assert pulled.memory == data and pulled.version == made.version
+        assert moved("rxe_b0") < len(data) // 2 < moved("rxe_b1")
+        source.remove("weights")
+        client.remove("weights")

@@ -233,6 +233,7 @@ bool AddLeases(PyObject* module);
 bool AddNames(PyObject* module);
 bool AddPeers(PyObject* module);
 bool AddPool(PyObject* module);
+bool AddPulls(PyObject* module);
 bool AddQueues(PyObject* module);
 bool AddRegistration(PyObject* module);
 bool AddRemotes(PyObject* module);

@@ -20,16 +20,19 @@ Interruptible::~Interruptible() {
   if (OnMainThread()) rdmareg_set_interrupt_check(nullptr, nullptr);
 }
 
+bool Interruptible::RunPython(const std::function<bool()>& code) {
+  if (raised_) return false;
+  // The code may call the library, and it does so with the GIL or with a check of its own.
+  if (OnMainThread()) rdmareg_set_interrupt_check(nullptr, nullptr);
+  PyEval_RestoreThread(thread_);
+  raised_ = !code();
+  thread_ = PyEval_SaveThread();
+  if (OnMainThread()) rdmareg_set_interrupt_check(RunHandlers, this);
+  return !raised_;
+}
+
 int Interruptible::RunHandlers(void* self) {
-  auto& scope = *static_cast<Interruptible*>(self);
-  if (scope.raised_) return 1;
-  // A handler may call the library, and it does so with the GIL or with a check of its own.
-  rdmareg_set_interrupt_check(nullptr, nullptr);
-  PyEval_RestoreThread(scope.thread_);
-  scope.raised_ = PyErr_CheckSignals() != 0;
-  scope.thread_ = PyEval_SaveThread();
-  rdmareg_set_interrupt_check(RunHandlers, self);
-  return scope.raised_;
+  return !static_cast<Interruptible*>(self)->RunPython([] { return PyErr_CheckSignals() == 0; });
 }
 
 bool Check(rdmareg_reason reason) {

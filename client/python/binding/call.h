@@ -28,6 +28,10 @@ class Interruptible : WithoutGil {
   Interruptible();
   ~Interruptible();
 
+  // For a callback of the library's: runs `code` with the GIL. If that returns false it has raised,
+  // which ends the waits as a signal handler's exception does.
+  bool RunPython(const std::function<bool()>& code);
+
  private:
   static int RunHandlers(void* self);
 

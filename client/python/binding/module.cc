@@ -12,7 +12,7 @@ PyMODINIT_FUNC PyInit__native() {
   if (!module || !Birth::Watch()) return nullptr;
   for (const auto add :
        {AddArguments, AddBuffers, AddClients, AddDlpack, AddEndpoints, AddGpus, AddLeases, AddNames,
-        AddPeers, AddPool, AddQueues, AddRegistration, AddRemotes, AddUpdates}) {
+        AddPeers, AddPool, AddPulls, AddQueues, AddRegistration, AddRemotes, AddUpdates}) {
     if (!add(module.get())) return nullptr;
   }
   return module.release();

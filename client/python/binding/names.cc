@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "client/python/binding/endpoint.h"
-#include "client/python/binding/remote.h"
 
 namespace rdmareg::python {
 namespace {
@@ -79,16 +78,6 @@ Ref ListNames(Handle<Client>& client, Name& prefix) {
   return List(std::span(listing.raw->names, listing.raw->count), NameInfoOf);
 }
 
-// The name, the epoch, and the serialized remote descriptors of the parts and of the stamp.
-Ref Export(Handle<Client>& client, Name& name, DeviceName& device) {
-  Owned<const rdmareg_name_keys, rdmareg_name_keys_free> found;
-  if (!Call(rdmareg_name_export, *client, *name, *device, &found.raw)) return Raised();
-  const rdmareg_name_keys& keys = *found.raw;
-  return Tuple({NameInfoOf(keys.info), keys.epoch,
-                List(std::span(keys.parts, keys.info->part_count), Serialize),
-                Serialize(keys.stamp)});
-}
-
 Ref ResumeEndpoint(Handle<Client>& client, Name& name, EndpointId& id) {
   return Endpoint::Acquire(client, {}, rdmareg_name_resume_endpoint, *client, *name, *id);
 }
@@ -149,7 +138,6 @@ bool AddNames(PyObject* module) {
       Bind<NameOfLease>("name_of"),
       Bind<HoldMemory>("name_hold_memory"),
       Bind<ListNames>("name_list"),
-      Bind<Export>("name_export"),
       Bind<Forward<rdmareg_name_remove, Handle<Client>, Name>>("name_remove"),
       Bind<Forward<rdmareg_name_keep_endpoint, Handle<Endpoint>, Name>>("name_keep_endpoint"),
       Bind<Forward<rdmareg_name_drop_endpoint, Handle<Client>, Name, EndpointId>>(

@@ -12,14 +12,6 @@ namespace {
 template <What kWhat>
 using Field = Unsigned<uint32_t, kWhat, RDMAREG_INVALID>;
 
-Ref SerializeWith(auto function, const auto* value) {
-  size_t length = 0;
-  if (!Check(function(value, nullptr, 0, &length))) return Raised();
-  std::vector<char> bytes(length);
-  if (!Check(function(value, bytes.data(), bytes.size(), &length))) return Raised();
-  return BytesOf(bytes.data(), length);
-}
-
 Ref GidOf(Text<"the IP address">& ip) {
   auto address = Sized<rdmareg_address>();
   if (!Check(rdmareg_address_set_ip(&address, *ip))) return Raised();

@@ -34,6 +34,15 @@ struct Remote {
   rdmareg_remote* raw = nullptr;
 };
 
+// `function` is one like rdmareg_address_serialize.
+Ref SerializeWith(auto function, const auto* value) {
+  size_t length = 0;
+  if (!Check(function(value, nullptr, 0, &length))) return Raised();
+  std::vector<char> bytes(length);
+  if (!Check(function(value, bytes.data(), bytes.size(), &length))) return Raised();
+  return BytesOf(bytes.data(), length);
+}
+
 Ref Serialize(const rdmareg_remote* remote);
 
 }  // namespace rdmareg::python

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from .._transfer.operations import expect
 from . import buffers as _named
 from . import manifest as _manifest
 from . import model as _model
+from . import pull as _pull
 from .buffers import Gpu, NamedLease, NameInfo
 from .draft import Draft
 from .manifest import Manifest
@@ -174,28 +176,27 @@ class NameMethods:
         name: str | None = None,
         access: str = "r",
         *,
+        into: _pull.Into = None,
+        tensors: _pull.Tensors = None,
         to: Gpu = None,
         progress: Progress = None,
-        chunk_bytes: int = 64 << 20,
+        chunk_bytes: int | None = None,
         timeout: float | None = None,
         **options: Any,
     ) -> NamedLease:
-        """Reads another host's name into one of ours, and returns a lease on its first part.
+        """Like `Peer.pull`, through an endpoint that is connected to the manifest's host.
 
-        It commits only if every byte arrived and the source's version held throughout.
-
-        name: by default, the source's.
-        to: as for `publish`.
-        progress: a function of the bytes done and the total, or whether to print them. By default
-            they are printed if standard error is a terminal.
-        timeout: the seconds for each read of `chunk_bytes`.
-        The other options are those of `create`.
+        name: that of a new copy. By default, the source's.
         """
         if not isinstance(manifest, Manifest):
             manifest = Manifest.parse(manifest)
-        pull = _manifest.Pull(self._self, manifest, expect(endpoint, Endpoint), timeout)
-        name = manifest.name if name is None else name
-        return pull.run(name, access, to, progress, chunk_bytes, **options)
+        run = functools.partial(
+            _native.pull, self._self._handle, expect(endpoint, Endpoint), manifest._fields()
+        )
+        return _pull.pull(
+            run, manifest.name, name, access, into=into, tensors=tensors, to=to, progress=progress,
+            chunk_bytes=chunk_bytes, timeout=timeout, seen=0, wait=0, **options
+        )
 
     def keep_endpoint(self, name: str, endpoint: Endpoint) -> None:
         """The endpoint goes on serving its peer for as long as the name lasts."""

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import functools
 from collections import deque
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
@@ -7,6 +8,9 @@ from typing import Any
 
 from .. import _native
 from .._errors import Error
+from .._names import pull as _pull
+from .._names.buffers import Gpu, NamedLease
+from .._names.progress import Progress
 from .._objects.guard import Arrival, Departure
 from .._transfer.operations import Local, Pages, admit, order_and_follow, slices_of
 from .._transfer.peers import Remote
@@ -138,6 +142,32 @@ class Peer:
         self, lists: Pages | Iterable[Pages], notice: bytes | None = None, **options: Any
     ) -> Transfer:
         return self._post("read", _admitted(lists), notice, **options)
+
+    def pull(
+        self, name: str, *, rename: str | None = None, into: _pull.Into = None,
+        tensors: _pull.Tensors = None, to: Gpu = None, access: str = "r", wait: float = 0,
+        seen: int = 0, progress: Progress = None, chunk_bytes: int | None = None,
+        timeout: float | None = None, **options: Any
+    ) -> NamedLease:
+        """Copies one version of a name that the server offers. Returns a lease on its first part.
+
+        The copy has the source's version. If the source changes meanwhile, this raises "stale".
+
+        rename: the name of a new copy. By default, the source's.
+        into: a name, Model or NamedLease to update in place, under its write lock.
+        tensors: the keys of a model's tensors, or shell patterns. By default, all.
+        to: a GPU or "host" for a new copy. By default, the source's first GPU becomes GPU 0.
+        wait, seen: the seconds to wait for the name, in a version other than `seen`.
+        progress: a function of the bytes done and the total, or whether to show them. By default
+            they are shown if standard error is a terminal.
+        timeout: the seconds for each read of `chunk_bytes`, and for the write lock.
+        The other options are those of `create`.
+        """
+        return _pull.pull(
+            functools.partial(_native.peer_pull, self._client, self._handle, name), name, rename,
+            access, into=into, tensors=tensors, to=to, progress=progress, chunk_bytes=chunk_bytes,
+            timeout=timeout, seen=seen, wait=wait, **options
+        )
 
     def notify(self, data: bytes, timeout: float | None = None) -> None:
         """Sends a notice, and waits until the server's queue has taken it.

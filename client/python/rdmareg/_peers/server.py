@@ -78,6 +78,13 @@ class Server:
             _native.server_offer(self._handle, name, parts, keys, shape, access)
             self._offered[name] = parts
 
+    def offer_names(self, pattern: str | None = None) -> None:
+        """Lets peers pull the tenant's named buffers, or those that match a shell pattern.
+
+        It covers names that are committed later too. Each call adds a pattern.
+        """
+        _native.server_offer_names(self._handle, pattern)
+
     def withdraw(self, name: str) -> None:
         """On return, no peer can reach the memory through this offer."""
         with self._offering:
