@@ -59,11 +59,22 @@ need() {
   ask_for "apt failed, and this is not Debian 12" "${missing[@]}"
 }
 
-# build_tree NAME [BAZEL_FLAG...]: builds the `tree` //:NAME and copies it into $OUT.
+# build_tree NAME [--arch=arm64] [BAZEL_FLAG...]: builds the `tree` //:NAME and copies it into $OUT.
 build_tree() {
-  local name=$1
-  shift
+  local name=$1 flag flags=() toolchain
   need build
-  bazel build --show_result=0 --ui_event_filters=-info "$@" "//:$name" </dev/null >&2
+  for flag in "${@:2}"; do
+    case $flag in
+      --arch=arm64)
+        need arm64
+        toolchain=$(tools/arm64.sh)/toolchain
+        flags+=(--platform_suffix=arm64 "--repo_env=CC=$toolchain/clang"
+          "--action_env=PATH=$toolchain:/bin:/usr/bin")
+        ;;
+      --arch*) die "the only other architecture is --arch=arm64" ;;
+      *) flags+=("$flag") ;;
+    esac
+  done
+  bazel build --show_result=0 --ui_event_filters=-info "${flags[@]}" "//:$name" </dev/null >&2
   "$PYTHON" tools/copy_tree.py "bazel-bin/$name.json" "$OUT"
 }

@@ -29,8 +29,9 @@ for package; do [[ $package != /*.deb ]] || cp "$package" archives; done
 echo 1 >root/var/lib/dpkg/info/format
 for package in archives/*.deb; do
   # shellcheck disable=SC2016
-  name=$(dpkg-deb --show --showformat='${binary:Package}' "$package")
-  dpkg-deb --vextract "$package" root | sed 's|^\.||; s|\(.\)/$|\1|' \
+  name=$(dpkg-deb --show --showformat='${Package}:${Multi-Arch}' "$package" |
+    sed "s/:same$/:$architecture/; t; s/:.*//")
+  dpkg-deb --vextract "$package" root | sed 's|^\.||; s|/$||; /^$/d' \
     >"root/var/lib/dpkg/info/$name.list"
   { dpkg-deb --field "$package" && printf 'Status: install ok installed\n\n'; } \
     >>root/var/lib/dpkg/status

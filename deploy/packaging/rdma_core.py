@@ -7,11 +7,12 @@ provider for AMD's. So the image takes conda-forge's if it can.
 import json
 import re
 import shutil
+import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from system import System, output
+from system import System
 
 CONDA_PLATFORMS = {"amd64": "linux-64", "arm64": "linux-aarch64"}
 CONDA_PACKAGES = ("rdma-core", "libnl")
@@ -34,9 +35,12 @@ def from_debian(system: System) -> RdmaCore:
 
 def from_conda_forge(system: System, prefix: Path) -> RdmaCore:
     # libibverbs has the folders of its providers and its configuration compiled in.
-    output("micromamba", "create", "--quiet", "--yes", "--prefix", prefix, "--relocate-prefix=/usr",
-           f"--platform={CONDA_PLATFORMS[system.architecture]}", "--override-channels",
-           "--channel=conda-forge", "--no-deps", *CONDA_PACKAGES)
+    platform = CONDA_PLATFORMS[system.architecture]
+    if subprocess.call(["micromamba", "create", "--quiet", "--yes", "--prefix", prefix,
+                        "--relocate-prefix=/usr", f"--platform={platform}", "--override-channels",
+                        "--channel=conda-forge", "--no-deps", *CONDA_PACKAGES], stdout=sys.stderr):
+        sys.exit(f"micromamba could not fetch rdma-core for {platform} from conda-forge. To build "
+                 "the image with Debian's older one, take micromamba off PATH.")
     providers = [*prefix.glob("lib/libibverbs/*.so"), *prefix.glob("etc/libibverbs.d/*.driver")]
     records = {}
     for path in prefix.glob("conda-meta/*.json"):
