@@ -52,6 +52,41 @@ def test_load_list_and_remove(daemon, spawn, checkpoint):
     assert not listed(daemon)
 
 
+def test_serve_and_pull_between_two_daemons(start_daemon, tmp_path):
+    import rdmareg
+
+    near, far = start_daemon(), start_daemon()
+    (tmp_path / "secret").write_text("a secret for this test\n")
+    env = {**os.environ, "PYTHONPATH": OUT / "python", "RDMAREG_SECRET_FILE": tmp_path / "secret"}
+
+    def pull(*arguments):
+        done = run_as(None, *COMMAND, "pull", "--json", address, *arguments,
+                      env={**env, "RDMAREG_DIR": near.client_dir})
+        return json.loads(done.stdout)
+
+    with subprocess.Popen([*COMMAND, "serve", "--json", "127.0.0.1:0", "llama/*"],
+                          stdout=subprocess.PIPE, env={**env, "RDMAREG_DIR": far.client_dir}
+                          ) as server, rdmareg.connect(far.client_dir) as source, \
+            rdmareg.connect(near.client_dir) as worker:
+        try:
+            address = json.loads(server.stdout.readline())["address"]
+            for name in ("llama/8b", "private"):
+                source.load(name, save(tmp_path / "old", w=b"old", b=b"bias")).release()
+            assert pull("private")["error"]["reason"] == "not_found"
+            assert pull("llama/8b", "--to=host")["version"] == source.names("llama")[0].version
+            assert pull("llama/8b")["error"]["reason"] == "exists"
+            assert pull("llama/8b", "--as=part", "--tensor=b", "--ttl=1m")["ttl_seconds"] == 60
+            with worker.attach("part") as part, worker.attach("llama/8b") as state:
+                assert (list(part), bytes(state["w"])) == (["b"], b"old")
+                with source.attach("llama/8b", writable=True) as writer, writer.updating():
+                    writer["w"][:] = list(b"new")
+                assert pull("llama/8b", "--in-place")["version"] == source.names("llama")[0].version
+                assert bytes(state["w"]) == b"new"
+        finally:
+            server.terminate()
+    assert server.returncode == 0
+
+
 def test_a_mistake_gets_a_line_and_no_traceback(daemon, checkpoint):
     for arguments, status, words in [
         (["load", "model", "/missing"], 1, "cannot read '/missing'"),

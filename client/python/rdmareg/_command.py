@@ -7,6 +7,7 @@ import json
 import math
 import os
 import re
+import select
 import shlex
 import signal
 import sys
@@ -19,6 +20,7 @@ from . import __version__
 from ._client import connect
 from ._errors import Error
 from ._names.buffers import NameInfo
+from ._names.load import place_named
 from ._names.progress import size_text
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -108,6 +110,40 @@ def _remove(options: argparse.Namespace) -> None:
         raise Error(failures[0].reason, "\n".join(error.message for error in failures))
 
 
+def _serve(options: argparse.Namespace) -> None:
+    with connect() as client, client.listen(
+        options.address, tcp=options.tcp, insecure=options.insecure
+    ) as server:
+        for pattern in options.patterns or [None]:
+            server.offer_names(pattern)
+        try:
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
+            _report(options, {"address": server.address}, f"serving on {server.address}")
+            while True:
+                select.select([client], [], [])
+                for event in client.process_events():
+                    print(f"rdmareg: {event.kind}: {event.message}", file=sys.stderr)
+        except KeyboardInterrupt:
+            pass  # This is how a server is meant to end.
+
+
+def _pull(options: argparse.Namespace) -> None:
+    target: dict[str, Any]
+    if not options.in_place:
+        place = options.to and place_named(options.to)
+        target = {"rename": options.rename, "ttl": options.ttl, "replace": options.replace,
+                  "to": "host" if options.to and place is None else place}
+    elif options.to or options.ttl is not None or options.replace:
+        raise Error("invalid", "--in-place keeps the name as it is; drop --to, --ttl and --replace")
+    else:
+        target = {"into": options.rename or options.name}
+    with connect() as client, client.dial(
+        options.address, tcp=options.tcp, retry=options.wait or None
+    ) as peer, peer.pull(options.name, tensors=options.tensors, wait=options.wait,
+                         **target) as lease:
+        _report_kept(options, lease.info)
+
+
 def _print_search_path(variable: str, first: str) -> None:
     folder = str(Path(__file__).absolute().with_name(first))
     # An empty entry would have the working directory searched too.
@@ -132,10 +168,17 @@ def _add_placement(command: argparse.ArgumentParser, default: str) -> None:
                          help="how long the name outlives its last use (default: 1h)")
 
 
+def _add_connection(command: argparse.ArgumentParser) -> None:
+    command.add_argument("address", metavar="HOST:PORT")
+    command.add_argument("--no-tcp", dest="tcp", action="store_false",
+                         help="move bytes only by RDMA")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="rdmareg", description="Keeps model weights in memory, under names that outlive you.",
-        epilog="RDMAREG_DIR is the folder of the daemon's sockets (default: /run/rdmareg/client).")
+        epilog="RDMAREG_DIR is the folder of the daemon's sockets (default: /run/rdmareg/client). "
+        "RDMAREG_SECRET_FILE is the file with the secret that serve and pull share.")
     parser.add_argument("--version", action="version", version=f"rdmareg {__version__}")
     parser.add_argument("--json", action="store_true", help="print a line of JSON for each result")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
@@ -167,6 +210,28 @@ def _parser() -> argparse.ArgumentParser:
     command = add("remove", _remove, "end names; a process that has one attached keeps the memory",
                   "rdmareg remove llama/8b")
     command.add_argument("names", nargs="+", metavar="name")
+
+    command = add("serve", _serve, "let other hosts pull your names, until you stop it",
+                  "RDMAREG_SECRET_FILE=secret rdmareg serve 0.0.0.0:7471 'llama/*'")
+    _add_connection(command)
+    command.add_argument("patterns", nargs="*", default=[], metavar="pattern",
+                         help="the names to serve, with * and ? as in a shell (default: all)")
+    command.add_argument("--insecure", action="store_true",
+                         help="serve other hosts with no secret, so that anyone can read the names")
+
+    command = add("pull", _pull, "copy a name from a host that serves it",
+                  "RDMAREG_SECRET_FILE=secret rdmareg pull trainer:7471 llama/8b")
+    _add_connection(command)
+    command.add_argument("name")
+    command.add_argument("--as", dest="rename", metavar="NAME", help="the name of the copy")
+    _add_placement(command, "as at the source")
+    command.add_argument("--replace", action="store_true", help="replace a copy that exists")
+    command.add_argument("--in-place", action="store_true",
+                         help="update a copy that exists, under the processes that use it")
+    command.add_argument("--tensor", dest="tensors", action="append", metavar="PATTERN",
+                         help="pull only the tensors that match; it may be repeated")
+    command.add_argument("--wait", type=_duration, default="0", metavar="TIME",
+                         help="how long to wait for the server, and then for the name (default: 0)")
 
     add("nccl-env", _nccl_env,
         "print the variables that make NCCL or RCCL use this package's network plugin",
