@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/strings/match.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
 #include "absl/time/clock.h"
@@ -23,18 +24,22 @@
 #include "daemon/admin/admin_server.h"
 #include "daemon/admin/configurator.h"
 #include "daemon/admin/declarations.h"
+#include "daemon/admin/drains.h"
 #include "daemon/admin/inspection.h"
 #include "daemon/api/services.h"
+#include "daemon/io/capabilities.h"
 #include "daemon/io/listener.h"
 #include "daemon/io/systemd.h"
-#include "daemon/names/restore.h"
 #include "daemon/rpc/grpc_support.h"
 #include "daemon/rpc/rpc_server.h"
 #include "daemon/rpc/socket_directories.h"
 #include "daemon/session/host.h"
+#include "daemon/session/jobs.h"
+#include "daemon/session/stored_names.h"
 #include "daemon/support/error.h"
 #include "daemon/support/log.h"
 #include "daemon/support/random.h"
+#include "daemon/tenant/accounts.h"
 #include "proto/frames.h"
 
 namespace rdmareg {
@@ -43,6 +48,8 @@ namespace {
 struct DaemonOptions {
   ConfigSource config;
   std::string runtime_dir;
+  bool wait_for_devices = false;
+  std::string tenant_label;
 };
 
 constexpr absl::Duration kShutdownLimit = absl::Seconds(20);
@@ -109,6 +116,9 @@ void LogDevices(const DeviceSet& devices) {
   for (const SkippedDevice& device : devices.skipped()) {
     Log(Severity::kWarning, "skipping %s: %s", device.name, device.why);
   }
+  if (const absl::Status usable = devices.CheckUsable(); !usable.ok()) {
+    Log(Severity::kWarning, "waiting for a NIC to appear: %s", usable.message());
+  }
 }
 
 // Owns the daemon's parts, in the order in which they start.
@@ -123,12 +133,17 @@ class Daemon {
     Inherited inherited = Inherited::Take();
     RaiseLimits();
     ASSIGN_OR_RETURN(signals_, TakeSignals());
-    SetUpGrpc();
-    Workers::StartReserves();
     ASSIGN_OR_RETURN(const Config config, options_.config.Load());  // Defaults follow the limits.
     SetLogLevel(config.log_level);
-    ASSIGN_OR_RETURN(devices_, DeviceSet::Open(config.devices));
-    ASSIGN_OR_RETURN(lock_, LockRuntimeDirectory(options_.runtime_dir));
+    RETURN_IF_ERROR(UseAndDropPrivileges(config));
+
+    RETURN_IF_ERROR(CheckRoomForThreads());
+    StartBackgroundLog();
+    SetUpGrpc();
+    Workers::StartReserves();
+    // Nobody reads a service's last words, and its failure would cost the stored names.
+    ASSIGN_OR_RETURN(devices_,
+                     DeviceSet::Open(config.devices, options_.wait_for_devices || HasManager()));
     LogDevices(*devices_);
 
     const uint64_t epoch = SecureRandom() | 1;  // Never 0, which a peer may take for "unset".
@@ -146,21 +161,22 @@ class Daemon {
     AddInspection(router);
     ASSIGN_OR_RETURN(rpc_, RpcServer::Start(*host_, std::move(router)));
 
-    sockets_ = std::make_unique<SocketDirectories>(*host_, *rpc_, options_.runtime_dir);
+    jobs_ = std::make_unique<Jobs>(*host_);
+    sockets_ = std::make_unique<SocketDirectories>(*host_, *jobs_, *rpc_, options_.runtime_dir);
     RETURN_IF_ERROR(sockets_->OpenCommon(inherited.listeners));
     RETURN_IF_ERROR(sockets_->FollowPolicy());
     declarations_ = std::make_unique<Declarations>(*host_, *sockets_, options_.runtime_dir);
     declarations_->Restore();
+    drains_ = std::make_unique<Drains>(*host_, options_.runtime_dir);
+    drains_->Restore();
 
     configurator_ = std::make_unique<Configurator>(*host_, options_.config,
                                                    [this] { return sockets_->FollowPolicy(); });
     RETURN_IF_ERROR(configurator_->Start(config));
-    ASSIGN_OR_RETURN(admin_, AdminServer::Start(*host_, *configurator_, *declarations_));
-    RestoreNames(std::move(inherited.stored), name_store_, *devices_,
-                 [this](const std::string& tenant) {
-                   const std::shared_ptr<TenantState> state = host_->tenants.FindOrAdd(tenant);
-                   return RestoreTarget{state->tenant, state->names, {state, &state->domains}};
-                 });
+    ASSIGN_OR_RETURN(admin_, AdminServer::Start(*host_, *configurator_, *declarations_, *drains_));
+    stored_names_ =
+        std::make_unique<StoredNames>(*host_, *jobs_, name_store_, std::move(inherited.stored));
+    stored_names_->Restore();
     // Last, so that whoever can reach it can reach the other sockets too.
     ASSIGN_OR_RETURN(admin_listener_, Listener::Open(*loop_, options_.runtime_dir + "/admin.sock",
                                                      SOCK_STREAM, 0600, inherited.listeners));
@@ -177,6 +193,21 @@ class Daemon {
   }
 
  private:
+  absl::Status UseAndDropPrivileges(const Config& config) {
+    ASSIGN_OR_RETURN(lock_, LockRuntimeDirectory(options_.runtime_dir));
+    if (!options_.tenant_label.empty()) {
+      RETURN_IF_ERROR(
+          MakeLabelledDirectory(options_.runtime_dir + "/tenants", 0700, options_.tenant_label));
+    }
+    const uint16_t port = config.metrics ? config.metrics->port : 0;
+    const absl::Status dropped = DropCapabilities({.readable = config.files,
+                                                   .writable = options_.runtime_dir,
+                                                   .low_port = port > 0 && port < 1024});
+    // A unit that grants a capability may also forbid the call that gives one up.
+    if (!dropped.ok()) Log(Severity::kWarning, "%s", dropped.message());
+    return absl::OkStatus();
+  }
+
   // The socket's mode says the same, but whoever activates the socket chooses that.
   void AdmitOperator(UniqueFd socket) {
     const absl::StatusOr<Peer> peer = ReadPeer(socket.get());
@@ -229,8 +260,11 @@ class Daemon {
   NameStore name_store_;
   std::unique_ptr<Host> host_;
   std::unique_ptr<RpcServer> rpc_;
+  std::unique_ptr<Jobs> jobs_;
   std::unique_ptr<SocketDirectories> sockets_;
   std::unique_ptr<Declarations> declarations_;
+  std::unique_ptr<Drains> drains_;
+  std::unique_ptr<StoredNames> stored_names_;
   std::unique_ptr<Configurator> configurator_;
   std::unique_ptr<AdminServer> admin_;
   std::unique_ptr<Listener> admin_listener_;
@@ -238,8 +272,6 @@ class Daemon {
 
 // Serves until SIGTERM or SIGINT.
 absl::Status RunDaemon(const DaemonOptions& options) {
-  RETURN_IF_ERROR(CheckRoomForThreads());
-  StartBackgroundLog();
   Daemon daemon(options);
   RETURN_IF_ERROR(daemon.Start());
   daemon.Run();
@@ -254,10 +286,23 @@ void DeclareOptions(CLI::App& app, DaemonOptions& options) {
   app.add_option("--runtime-dir", options.runtime_dir, "Where the sockets go")
       ->type_name("DIR")
       ->capture_default_str();
-  app.add_option("--device", config.devices,
-                 "Use only this NIC, or `soft` for a simulated one; may be repeated")
+  const auto set_devices = [&config](const std::vector<std::string>& values) {
+    for (const std::string& value : values) {
+      const std::vector<std::string> names = SplitDevices(value);
+      if (names.empty()) throw CLI::ValidationError("--device", "expected the name of a NIC");
+      config.devices.insert(config.devices.end(), names.begin(), names.end());
+    }
+  };
+  app.add_option_function<std::vector<std::string>>(
+         "--device", set_devices,
+         "Use only this NIC, or `soft` for a simulated one; may be repeated")
       ->type_name("NAME")
       ->allow_extra_args(false);
+  app.add_flag("--wait-for-devices", options.wait_for_devices,
+               "Start even with no NIC, as under systemd, and wait for one");
+  app.add_option("--tenant-label", options.tenant_label,
+                 "The SELinux context for the socket directories of containers")
+      ->type_name("CONTEXT");
 
   const auto set_level = [&config](const std::string& text) {
     config.log_level = ParseSeverity(text);
@@ -268,20 +313,25 @@ void DeclareOptions(CLI::App& app, DaemonOptions& options) {
       ->type_name("LEVEL");
 
   const auto set_metrics = [&config](const std::string& text) {
+    config.metrics_off = absl::EqualsIgnoreCase(text, "off");
+    if (config.metrics_off) return;
     const absl::StatusOr<ListenAddress> address = ListenAddress::Parse(text);
     if (!address.ok())
       throw CLI::ValidationError("--metrics", Printable(std::string(address.status().message())));
     config.metrics = *address;
   };
-  app.add_option_function<std::string>("--metrics", set_metrics,
-                                       "Serve Prometheus metrics here, such as 127.0.0.1:9747")
+  app.add_option_function<std::string>(
+         "--metrics", set_metrics,
+         "Serve Prometheus metrics here, such as 127.0.0.1:9747, or `off`")
       ->type_name("ADDRESS");
 }
 
 int CheckConfig(const std::string& path) {
-  const absl::StatusOr<Config> config = LoadConfig(path);
-  if (!config.ok()) {
-    absl::FPrintF(stderr, "%s\n", Printable(std::string(config.status().message())));
+  absl::StatusOr<Config> config = LoadConfig(path);
+  if (config.ok()) ResolveAccounts(config->policy);
+  const absl::Status valid = config.ok() ? CheckResolved(config->policy) : config.status();
+  if (!valid.ok()) {
+    absl::FPrintF(stderr, "%s\n", Printable(std::string(valid.message())));
     return EXIT_FAILURE;
   }
   const size_t tenants = config->policy.tenants.size();
@@ -313,7 +363,11 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
                      "Check this configuration file, or the usual one, and exit")
           ->type_name("[FILE]")
           ->expected(0, 1);
-  CLI11_PARSE(app, argc, argv);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? EXIT_SUCCESS : 2;
+  }
 
   if (check->count() == 0) return rdmareg::Serve(options);
   if (checked.empty()) checked = options.config.file;

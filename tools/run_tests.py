@@ -130,6 +130,8 @@ class Run:
             self.prepare("kubelet", sys.executable, "-m", "tests.deploy.kubernetes.programs")
         if self.slow and self.tests("released"):
             self.prepare("released", sys.executable, "-m", "tests.deploy.released")
+        if self.slow and self.tests("slurm"):
+            self.prepare("slurm", sys.executable, "-m", "tests.jobs.slurm")
         jobs = []
         for machine in GUESTS:
             # A guest is given only its own files, since collecting the rest is slow there.

@@ -163,6 +163,9 @@ absl::StatusOr<v1::DrainResponse> Drain(Host& host, const v1::DrainRequest& requ
     if (!state) return Unknown("tenant", name);
     state->tenant->set_draining(!request.undo());
     Audit(action, "tenant", name);
+  } else if (request.host()) {
+    host.draining = !request.undo();
+    Audit(action, "host", "all");
   } else {
     return NoTarget();
   }

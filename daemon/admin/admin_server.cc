@@ -13,11 +13,14 @@
 #include "daemon/admin/actions.h"
 #include "daemon/admin/configurator.h"
 #include "daemon/admin/declarations.h"
+#include "daemon/admin/drains.h"
 #include "daemon/admin/figures.h"
 #include "daemon/admin/inventory.h"
+#include "daemon/admin/policy_report.h"
 #include "daemon/rpc/grpc_support.h"
 #include "daemon/rpc/health.h"
 #include "daemon/support/error.h"
+#include "daemon/tenant/accounts.h"
 #include "proto/admin.grpc.pb.h"
 
 namespace rdmareg {
@@ -80,8 +83,8 @@ grpc::Status Stream(Host& host, const v1::Filter& filter, grpc::ServerWriter<Lis
 
 class AdminService final : public v1::Admin::Service {
  public:
-  AdminService(Host& host, Configurator& configurator, Declarations& declarations)
-      : host_(host), configurator_(configurator), declarations_(declarations) {}
+  AdminService(Host& host, Configurator& configurator, Declarations& declarations, Drains& drains)
+      : host_(host), configurator_(configurator), declarations_(declarations), drains_(drains) {}
 
   grpc::Status GetStatus(ServerContext*, const v1::GetStatusRequest*,
                          v1::DaemonStatus* status) override {
@@ -90,6 +93,10 @@ class AdminService final : public v1::Admin::Service {
     status->set_config_file(Printable(report.file));
     status->set_config_error(Printable(report.error));
     status->set_metrics_address(report.metrics_address);
+    const std::shared_ptr<const Policy> policy = host_.tenants.policy();
+    for (const Account& account : policy->unresolved) {
+      status->add_config_warnings(Printable(Describe(account)));
+    }
     return grpc::Status::OK;
   }
 
@@ -155,7 +162,7 @@ class AdminService final : public v1::Admin::Service {
 
   grpc::Status Drain(ServerContext* context, const v1::DrainRequest* request,
                      v1::DrainResponse* response) override {
-    return Answer(*context, rdmareg::Drain(host_, *request), *response);
+    return Answer(*context, drains_.Apply(*request), *response);
   }
 
   grpc::Status Reload(ServerContext* context, const v1::ReloadRequest*,
@@ -173,6 +180,13 @@ class AdminService final : public v1::Admin::Service {
     return Answer(*context, std::move(result), *response);
   }
 
+  grpc::Status GetPolicy(ServerContext* context, const v1::PolicyRequest* request,
+                         v1::PolicyReport* report) override {
+    grpc::Status status = Answer(*context, ReportPolicy(host_, *request), *report);
+    for (const std::string& file : configurator_.report().files) report->add_files(Printable(file));
+    return status;
+  }
+
   grpc::Status Declare(ServerContext* context, const v1::Declaration* declaration,
                        v1::DeclareResponse* response) override {
     return Answer(*context, declarations_.Declare(*declaration), *response);
@@ -182,12 +196,14 @@ class AdminService final : public v1::Admin::Service {
   Host& host_;
   Configurator& configurator_;
   Declarations& declarations_;
+  Drains& drains_;
 };
 
 class GrpcAdminServer : public AdminServer {
  public:
-  GrpcAdminServer(Host& host, Configurator& configurator, Declarations& declarations)
-      : service_(host, configurator, declarations) {
+  GrpcAdminServer(Host& host, Configurator& configurator, Declarations& declarations,
+                  Drains& drains)
+      : service_(host, configurator, declarations, drains) {
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
     // With a queue of our own, gRPC's threads for this server wait without polling. Else they would
@@ -227,8 +243,9 @@ class GrpcAdminServer : public AdminServer {
 
 absl::StatusOr<std::unique_ptr<AdminServer>> AdminServer::Start(Host& host,
                                                                 Configurator& configurator,
-                                                                Declarations& declarations) {
-  auto server = std::make_unique<GrpcAdminServer>(host, configurator, declarations);
+                                                                Declarations& declarations,
+                                                                Drains& drains) {
+  auto server = std::make_unique<GrpcAdminServer>(host, configurator, declarations, drains);
   if (!server->started())
     return Error(Reason::kInternal, "cannot start the operator's gRPC server");
   return server;

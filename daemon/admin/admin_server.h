@@ -10,6 +10,7 @@ namespace rdmareg {
 
 class Configurator;
 class Declarations;
+class Drains;
 struct Host;
 
 // Serves rdmareg.v1.Admin, with health and reflection. The RpcServer's thread, which never blocks,
@@ -18,7 +19,8 @@ struct Host;
 class AdminServer {
  public:
   static absl::StatusOr<std::unique_ptr<AdminServer>> Start(Host& host, Configurator& configurator,
-                                                            Declarations& declarations);
+                                                            Declarations& declarations,
+                                                            Drains& drains);
   virtual ~AdminServer() = default;
 
   // The caller has checked who is at the other end. The socket is non-blocking.

@@ -1,17 +1,20 @@
 #include "daemon/admin/configurator.h"
 
-#include <unistd.h>
-
-#include <cerrno>
+#include <algorithm>
 #include <set>
 #include <utility>
 
+#include "absl/synchronization/notification.h"
 #include "daemon/admin/metrics.h"
 #include "daemon/session/host.h"
 #include "daemon/support/error.h"
+#include "daemon/tenant/accounts.h"
 
 namespace rdmareg {
 namespace {
+
+constexpr absl::Duration kLookupPatience = absl::Seconds(10);
+constexpr std::chrono::seconds kLongestLookupPause(30);
 
 // Not errors: one file may serve hosts with different NICs, and a NIC may come later.
 std::vector<std::string> WarnOfAbsentDevices(const Policy& policy, const DeviceSet& present) {
@@ -19,7 +22,10 @@ std::vector<std::string> WarnOfAbsentDevices(const Policy& policy, const DeviceS
   for (const TenantRule& rule : policy.tenants) {
     absent.insert(rule.policy.devices.begin(), rule.policy.devices.end());
   }
-  for (const auto& device : present.devices()) absent.erase(device->name());
+  for (const auto& device : present.devices()) {
+    std::erase_if(absent,
+                  [&](const auto& pattern) { return MatchesPattern(pattern, device->name()); });
+  }
 
   std::vector<std::string> warnings;
   warnings.reserve(absent.size());
@@ -38,8 +44,21 @@ void WarnOfRemovedTenants(const Policy& before, const Policy& after,
   for (const TenantRule& rule : after.tenants) removed.erase(rule.name);
   for (const std::string& name : removed) {
     warnings.push_back(absl::StrFormat(
-        "tenant %s is no longer in the file; its clients stay, under the defaults", name));
+        "tenant %s is no longer in the file; its clients and names stay, under its old limits",
+        name));
   }
+}
+
+std::vector<std::string> WarnOfAccounts(const Policy& policy) {
+  std::vector<std::string> warnings;
+  warnings.reserve(policy.unresolved.size());
+  for (const Account& account : policy.unresolved) {
+    warnings.push_back(Describe(account) +
+                       (account.lookup_failed
+                            ? "; whoever it might cover is refused until a lookup succeeds"
+                            : "; it is left out, and will be looked up again"));
+  }
+  return warnings;
 }
 
 void LogWarnings(const std::vector<std::string>& warnings) {
@@ -48,18 +67,14 @@ void LogWarnings(const std::vector<std::string>& warnings) {
 
 }  // namespace
 
-std::string ConfigSource::Path() const {
-  if (!file.empty()) return file;
-  // One that is there but cannot be reached must be an error, and not the default policy.
-  return access(kDefaultConfigPath, F_OK) != 0 && errno == ENOENT ? "" : kDefaultConfigPath;
-}
+std::string ConfigSource::Path() const { return file.empty() ? FindDefaultConfig() : file; }
 
 absl::StatusOr<Config> ConfigSource::Load() const {
   const std::string path = Path();
   ASSIGN_OR_RETURN(Config config, path.empty() ? Config() : LoadConfig(path));
   if (!devices.empty()) config.devices = devices;
   if (log_level) config.log_level = *log_level;
-  if (metrics) config.metrics = metrics;
+  if (metrics || metrics_off) config.metrics = metrics;
   return config;
 }
 
@@ -73,7 +88,20 @@ Configurator::Configurator(Host& host, ConfigSource source,
 Configurator::~Configurator() = default;
 
 absl::Status Configurator::Start(const Config& config) {
-  absl::MutexLock lock(&reloading_);
+  const auto looked_up = std::make_shared<absl::Notification>();
+  workers_.Post([this, looked_up] {
+    LookUpAccounts(std::chrono::seconds(1));
+    looked_up->Notify();
+  });
+  if (!looked_up->WaitForNotificationWithTimeout(kLookupPatience)) {
+    LogWarnings(WarnOfAccounts(config.policy));
+  }
+
+  absl::MutexLock reloading(&reloading_);
+  {
+    absl::MutexLock lock(&mu_);
+    report_.files = config.files;
+  }
   devices_ = config.devices;
   host_.transfers.threads().set_limit(config.ring_threads);
   LogWarnings(WarnOfAbsentDevices(config.policy, host_.devices));
@@ -98,6 +126,25 @@ absl::StatusOr<std::vector<std::string>> Configurator::Reload() {
   return warnings;
 }
 
+void Configurator::LookUpAccounts(std::chrono::seconds pause) {
+  const std::shared_ptr<const Policy> before = host_.tenants.policy();
+  if (before->unresolved.empty()) return;
+  Policy after = *before;
+  ResolveAccounts(after);  // With no lock, so that a reload can remove a name whose lookup hangs.
+
+  absl::MutexLock lock(&reloading_);
+  const std::vector<std::string> warnings = WarnOfAccounts(after);
+  if (host_.tenants.policy() == before && warnings != WarnOfAccounts(*before)) {
+    LogWarnings(warnings);
+    host_.tenants.SetPolicy(std::move(after));
+  }
+  host_.loop.Post([this, pause] {
+    host_.loop.After(pause, [this, next = std::min(2 * pause, kLongestLookupPause)] {
+      workers_.Post([this, next] { LookUpAccounts(next); });
+    });
+  });
+}
+
 void Configurator::ReloadInBackground() {
   workers_.Post([this] { Reload().IgnoreError(); });
 }
@@ -113,6 +160,10 @@ absl::StatusOr<std::vector<std::string>> Configurator::Apply() {
   source.file = report().file;
   source.file = source.Path();
   ASSIGN_OR_RETURN(Config config, source.Load());
+  // Unlike a start, a reload can be refused at no cost. A misspelt name, or a directory server that
+  // is away, must not move anybody out of their tenant.
+  ResolveAccounts(config.policy);
+  RETURN_IF_ERROR(CheckResolved(config.policy, host_.tenants.policy()->unresolved));
 
   const std::optional<ListenAddress> before = metrics_address_;
   if (absl::Status served = ServeMetrics(config.metrics); !served.ok()) {
@@ -121,6 +172,7 @@ absl::StatusOr<std::vector<std::string>> Configurator::Apply() {
   }
 
   std::vector<std::string> warnings = WarnOfAbsentDevices(config.policy, host_.devices);
+  for (std::string& warning : WarnOfAccounts(config.policy)) warnings.push_back(std::move(warning));
   WarnOfRemovedTenants(*host_.tenants.policy(), config.policy, warnings);
   if (config.devices != devices_)
     warnings.emplace_back("daemon.devices takes effect at the next restart");
@@ -132,6 +184,7 @@ absl::StatusOr<std::vector<std::string>> Configurator::Apply() {
   }
   absl::MutexLock lock(&mu_);
   report_.file = source.file;
+  report_.files = config.files;
   return warnings;
 }
 

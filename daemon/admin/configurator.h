@@ -1,6 +1,7 @@
 #ifndef RDMAREG_DAEMON_ADMIN_CONFIGURATOR_H_
 #define RDMAREG_DAEMON_ADMIN_CONFIGURATOR_H_
 
+#include <chrono>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -28,22 +29,25 @@ struct ConfigSource {
   std::vector<std::string> devices;
   std::optional<Severity> log_level;
   std::optional<ListenAddress> metrics;
+  bool metrics_off = false;
 };
 
 // Keeps the running daemon in line with its configuration. Thread-safe.
 class Configurator {
  public:
   struct Report {
-    std::string file;             // Empty if there is none.
-    std::string error;            // Why the last reload failed, or empty.
-    std::string metrics_address;  // Empty if they are off.
+    std::string file;                // Empty if there is none.
+    std::vector<std::string> files;  // With those of conf.d.
+    std::string error;               // Why the last reload failed, or empty.
+    std::string metrics_address;     // Empty if they are off.
   };
 
   // `follow_policy` is called on the event loop after each change of policy.
   Configurator(Host& host, ConfigSource source, std::function<absl::Status()> follow_policy);
   ~Configurator();
 
-  // Call it once, with the configuration that the host was made from.
+  // Call it once, with the configuration that the host was made from. It waits a few seconds
+  // for users and groups to be looked up, and goes on looking for those that are not found.
   absl::Status Start(const Config& config) ABSL_LOCKS_EXCLUDED(reloading_);
 
   // Returns warnings, and logs the result too. A failure changes nothing. May block, and waits for
@@ -56,6 +60,8 @@ class Configurator {
 
  private:
   absl::StatusOr<std::vector<std::string>> Apply() ABSL_EXCLUSIVE_LOCKS_REQUIRED(reloading_);
+  // May block. Has itself called again after `pause` while any are left.
+  void LookUpAccounts(std::chrono::seconds pause) ABSL_LOCKS_EXCLUDED(reloading_);
   absl::Status ServeMetrics(const std::optional<ListenAddress>& address)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(reloading_);
 

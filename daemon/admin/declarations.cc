@@ -19,12 +19,46 @@
 namespace rdmareg {
 namespace {
 
-constexpr uint32_t kVersion = 1;
+constexpr uint32_t kVersion = 2;
 constexpr size_t kMaxNameBytes = 512;
 
 // No tenant of the configuration has a ':' in its name.
 bool IsDeclared(const std::string& tenant) {
   return absl::StrContains(tenant, ':') && !tenant.starts_with("uid:");
+}
+
+using Fabric = v1::DeclaredTenant::Fabric;
+
+absl::Status Read(const Fabric::Subnets& given, std::vector<Subnet>& subnets) {
+  subnets.clear();
+  for (const std::string& text : given.allowed()) {
+    const std::optional<Subnet> subnet = Subnet::Parse(text);
+    if (!subnet) return Error(Reason::kInvalid, "expected a subnet, not %s", text);
+    subnets.push_back(*subnet);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Read(const Fabric::Choice& given, uint32_t most, Choice& choice) {
+  choice = {.allowed = {given.allowed().begin(), given.allowed().end()}};
+  if (given.has_preset()) choice.preset = given.preset();
+  const auto fits = [most](uint32_t value) { return value <= most; };
+  if (fits(given.preset()) && absl::c_all_of(choice.allowed, fits)) return absl::OkStatus();
+  return Error(Reason::kInvalid, "expected numbers from 0 to %d", most);
+}
+
+absl::Status Read(const Fabric& fabric, TenantPolicy& policy) {
+  absl::Status result;
+  if (fabric.has_peers()) result.Update(Read(fabric.peers(), policy.peers));
+  if (fabric.has_sources()) result.Update(Read(fabric.sources(), policy.sources));
+  if (fabric.has_traffic_class()) {
+    result.Update(Read(fabric.traffic_class(), kMaxTrafficClass, policy.traffic_class));
+  }
+  if (fabric.has_service_level()) {
+    result.Update(Read(fabric.service_level(), kMaxServiceLevel, policy.service_level));
+  }
+  if (fabric.has_pkey()) result.Update(Read(fabric.pkey(), kMaxPkey, policy.pkey));
+  return result;
 }
 
 absl::Status CheckTenant(const v1::DeclaredTenant& tenant) {
@@ -39,7 +73,8 @@ absl::Status CheckTenant(const v1::DeclaredTenant& tenant) {
     if (absl::c_linear_search(kResourceNames, key)) continue;
     return Error(Reason::kUnsupported, "this daemon has no limit %s; remove it, or upgrade", key);
   }
-  return absl::OkStatus();
+  TenantPolicy trial;
+  return WithContext(Read(tenant.fabric(), trial), "cannot declare tenant " + name);
 }
 
 void Amend(const v1::DeclaredTenant& tenant, TenantPolicy& policy) {
@@ -56,6 +91,7 @@ void Amend(const v1::DeclaredTenant& tenant, TenantPolicy& policy) {
     policy.max_name_ttl =
         absl::Seconds(std::min<uint64_t>(tenant.max_name_ttl_seconds(), INT64_MAX));
   }
+  Read(tenant.fabric(), policy).IgnoreError();  // CheckTenant has passed it.
   for (const auto& [key, value] : tenant.labels()) policy.labels[key] = value;
 }
 
@@ -105,10 +141,11 @@ absl::StatusOr<v1::DeclareResponse> Declarations::Declare(const v1::Declaration&
 }
 
 absl::Status Declarations::Check(const v1::Declaration& declaration) const {
-  if (declaration.version() != kVersion) {
-    return Error(Reason::kVersion,
-                 "the declaration has version %d and this daemon takes %d; upgrade the older side",
-                 declaration.version(), kVersion);
+  if (declaration.version() == 0 || declaration.version() > kVersion) {
+    return Error(
+        Reason::kVersion,
+        "the declaration has version %d and this daemon takes 1 to %d; upgrade the older side",
+        declaration.version(), kVersion);
   }
   std::set<std::string> names;
   for (const v1::DeclaredTenant& tenant : declaration.tenants()) {

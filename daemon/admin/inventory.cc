@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <filesystem>
 #include <map>
 #include <numeric>
 #include <set>
@@ -20,6 +21,14 @@ namespace {
 
 uint64_t SecondsSince(absl::Time since) {
   return std::max<int64_t>(absl::ToInt64Seconds(absl::Now() - since), 0);
+}
+
+bool BinaryWasReplaced() {
+  constexpr std::string_view kMark = " (deleted)";
+  std::error_code error;
+  const std::string path = std::filesystem::read_symlink("/proc/self/exe", error);
+  return path.ends_with(kMark) &&
+         std::filesystem::exists(path.substr(0, path.size() - kMark.size()), error);
 }
 
 std::string LettersOf(Access access) {
@@ -169,6 +178,8 @@ v1::DaemonStatus DescribeHost(Host& host) {
   status.set_epoch(host.epoch);
   status.set_pid(getpid());
   status.set_uptime_seconds(SecondsSince(host.since));
+  status.set_draining(host.draining);
+  status.set_binary_replaced(BinaryWasReplaced());
   for (const auto& device : host.devices.devices()) {
     status.set_devices(status.devices() + 1);
     if (device->health() == Health::kHealthy)
@@ -192,6 +203,7 @@ v1::DeviceListing ListDevices(const Host& host) {
   v1::DeviceListing listing;
   for (const auto& device : host.devices.devices()) Fill(host, *device, *listing.add_devices());
   for (const SkippedDevice& device : host.devices.skipped()) Fill(device, *listing.add_skipped());
+  listing.set_host_draining(host.draining);
   return listing;
 }
 

@@ -1,6 +1,7 @@
 #include "daemon/ctl/command.h"
 
 #include <CLI/CLI.hpp>
+#include <algorithm>
 #include <cstdio>
 #include <type_traits>
 #include <utility>
@@ -9,6 +10,8 @@
 #include "absl/strings/str_format.h"
 #include "base/printable.h"
 #include "base/version.h"
+#include "daemon/ctl/output.h"
+#include "daemon/support/error.h"
 #include "daemon/support/units.h"
 
 namespace rdmareg::ctl {
@@ -29,8 +32,9 @@ void Assign(const std::string& name, const std::string& text, Integer& value) {
   }
 }
 
-int Fail(const std::string& message, int status) {
-  absl::FPrintF(stderr, "rdmaregctl: %s\n", Printable(message));
+int Fail(const absl::Status& failure, bool json, int status) {
+  if (json) PrintJsonFailure(failure);
+  absl::FPrintF(stderr, "rdmaregctl: %s\n", Printable(std::string(failure.message())));
   return status;
 }
 
@@ -93,17 +97,21 @@ int RunCommandLine(int argc, char** argv, const std::function<void(Command)>& de
   } catch (const CLI::Success& request) {
     return app.exit(request);
   } catch (const CLI::ParseError& error) {
-    return Fail(absl::StrFormat("%s; see --help", error.what()), 2);
+    const bool json = std::count(argv + 1, argv + argc, std::string_view("--json")) > 0;
+    return Fail(Error(Reason::kInvalid, "%s; see --help", error.what()), json, 2);
   }
   if (!action) {
+    if (context.json)
+      PrintJsonFailure(Error(Reason::kInvalid, "expected a subcommand; see --help"));
     absl::FPrintF(stderr, "%s", app.help());
     return 2;
   }
 
   const absl::Status result = action(context);
   const bool written = std::fflush(stdout) == 0 && std::ferror(stdout) == 0;
-  if (!result.ok()) return Fail(std::string(result.message()), 1);
-  return written ? 0 : Fail("cannot write to standard output", 1);
+  if (!result.ok()) return Fail(result, context.json, 1);
+  return written ? 0
+                 : Fail(Error(Reason::kUnavailable, "cannot write to standard output"), false, 1);
 }
 
 }  // namespace rdmareg::ctl

@@ -60,6 +60,7 @@ void AddListings(Command root);  // tenants, clients, regions, endpoints
 void AddNames(Command root);     // names, remove
 void AddTop(Command root);
 void AddExplain(Command root);
+void AddPolicy(Command root);
 void AddDoctor(Command root);
 void AddTopo(Command root);
 void AddSelftest(Command root);

@@ -10,6 +10,7 @@ void AddAll(Command root) {
   AddTop(root);
   AddExplain(root);
   AddActions(root);
+  AddPolicy(root);
   AddDoctor(root);
   AddTopo(root);
   AddSelftest(root);

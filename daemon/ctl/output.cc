@@ -11,6 +11,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "daemon/support/error.h"
 #include "daemon/support/units.h"
 
 namespace rdmareg::ctl {
@@ -21,6 +22,8 @@ using google::protobuf::Message;
 using Json = nlohmann::ordered_json;
 
 constexpr uint64_t kNoLimit = std::numeric_limits<uint64_t>::max();
+
+bool verdict_printed = false;
 
 Json ToJson(const Message& message);
 
@@ -91,6 +94,7 @@ Json ToJson(const Message& message) {
 void Print(std::string_view text) { (void)std::fwrite(text.data(), 1, text.size(), stdout); }
 
 void PrintJson(const Json& object) {
+  verdict_printed = object.contains("ok");
   // As ASCII, so that no text in it can drive a terminal.
   const std::string text = object.dump(-1, ' ', true, Json::error_handler_t::replace);
   Print(absl::StrCat("{\"format\":", kJsonFormat, object.empty() ? "" : ","));
@@ -99,6 +103,14 @@ void PrintJson(const Json& object) {
 }
 
 void PrintJson(const Message& message) { PrintJson(ToJson(message)); }
+
+void PrintJsonFailure(const absl::Status& failure) {
+  if (verdict_printed) return;
+  PrintJson(Json{
+      {"ok", false},
+      {"error",
+       {{"reason", ReasonName(ReasonOf(failure))}, {"message", std::string(failure.message())}}}});
+}
 
 std::string FormatAge(uint64_t seconds) {
   const uint64_t minutes = seconds / 60;

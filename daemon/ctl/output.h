@@ -25,6 +25,9 @@ void PrintJson(const nlohmann::ordered_json& object);
 // null.
 void PrintJson(const google::protobuf::Message& message);
 
+// An object with "ok": false and the `error`, unless a report with its own "ok" has been printed.
+void PrintJsonFailure(const absl::Status& failure);
+
 // Prints an answer as JSON if that was asked for, and else as the text that `render` makes of it.
 template <typename Response, typename Render>
 absl::Status Show(const Context& context, const absl::StatusOr<Response>& answer, Render render) {

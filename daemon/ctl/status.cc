@@ -15,9 +15,12 @@ std::string RenderStatus(const v1::DaemonStatus& status) {
   Table summary({"", ""});
   summary.Add("daemon", absl::StrFormat("rdmaregd %s, pid %d, up %s", status.release(),
                                         status.pid(), FormatAge(status.uptime_seconds())));
+  if (status.binary_replaced()) summary.Add("upgrade", "a newer rdmaregd is waiting for a restart");
+  if (status.draining()) summary.Add("draining", "no new clients until `rdmaregctl undrain host`");
   summary.Add("epoch", absl::StrFormat("%016x", status.epoch()));
   summary.Add("config", status.config_file().empty() ? "built-in defaults" : status.config_file());
   if (!status.config_error().empty()) summary.Add("reload failed", status.config_error());
+  for (const std::string& warning : status.config_warnings()) summary.Add("warning", warning);
   summary.Add("metrics", status.metrics_address().empty() ? "off" : status.metrics_address());
   summary.Add("devices",
               absl::StrFormat("%d, %d healthy", status.devices(), status.healthy_devices()));

@@ -14,7 +14,8 @@
 
 namespace rdmareg {
 
-absl::StatusOr<std::unique_ptr<DeviceSet>> DeviceSet::Open(const std::vector<std::string>& names) {
+absl::StatusOr<std::unique_ptr<DeviceSet>> DeviceSet::Open(const std::vector<std::string>& names,
+                                                           bool may_be_empty) {
   std::vector<std::string> nics;
   std::vector<SoftOptions> softs;
   for (const std::string& name : names) {
@@ -33,7 +34,7 @@ absl::StatusOr<std::unique_ptr<DeviceSet>> DeviceSet::Open(const std::vector<std
     sources.push_back(std::move(source));
   }
   ASSIGN_OR_RETURN(auto set, Create(std::move(sources)));
-  RETURN_IF_ERROR(set->CheckUsable());
+  if (!may_be_empty) RETURN_IF_ERROR(set->CheckUsable());
   return set;
 }
 

@@ -26,8 +26,10 @@ class DeviceSet {
   using Sources = std::vector<std::unique_ptr<DeviceSource>>;
 
   // `names` are the values of --device: a NIC's name, "soft" or "soft:OPTIONS". None means every
-  // NIC, present or future. With no usable device it fails, saying why and what to do.
-  static absl::StatusOr<std::unique_ptr<DeviceSet>> Open(const std::vector<std::string>& names);
+  // NIC, present or future. Unless it `may_be_empty`, it fails if none is usable, saying why and
+  // what to do.
+  static absl::StatusOr<std::unique_ptr<DeviceSet>> Open(const std::vector<std::string>& names,
+                                                         bool may_be_empty = false);
 
   // Takes what the sources have, even if that is nothing.
   static absl::StatusOr<std::unique_ptr<DeviceSet>> Create(Sources sources);

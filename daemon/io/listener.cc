@@ -6,6 +6,7 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
+#include <sys/xattr.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -13,7 +14,6 @@
 #include <ctime>
 #include <utility>
 
-#include "daemon/io/listener.h"
 #include "daemon/support/error.h"
 #include "daemon/support/log.h"
 
@@ -116,6 +116,17 @@ absl::Status MakeDirectory(const std::string& path, mode_t mode) {
   if (stat(path.c_str(), &found) != 0) return Unusable(path);
   if ((found.st_mode & ALLPERMS) == mode) return absl::OkStatus();
   return chmod(path.c_str(), mode) == 0 ? absl::OkStatus() : Unusable(path);
+}
+
+absl::Status MakeLabelledDirectory(const std::string& path, mode_t mode,
+                                   const std::string& context) {
+  RETURN_IF_ERROR(MakeDirectory(path, mode));
+  if (setxattr(path.c_str(), "security.selinux", context.c_str(), context.size() + 1, 0) == 0) {
+    return absl::OkStatus();
+  }
+  const int error = errno;
+  return SystemError(Reason::kInvalid, error,
+                     "cannot give " + path + " the SELinux context " + context);
 }
 
 absl::StatusOr<UniqueFd> LockRuntimeDirectory(const std::string& path) {

@@ -17,6 +17,11 @@ namespace rdmareg {
 // Makes the directory if it is missing, and gives it `mode` whatever the umask.
 absl::Status MakeDirectory(const std::string& path, mode_t mode);
 
+// The same for a directory that gets an SELinux context, whose type passes to all that is made in
+// it.
+absl::Status MakeLabelledDirectory(const std::string& path, mode_t mode,
+                                   const std::string& context);
+
 // Makes the runtime directory and holds it for as long as the result is open. The kernel drops the
 // lock when a daemon dies, so any socket that the holder finds there is stale.
 absl::StatusOr<UniqueFd> LockRuntimeDirectory(const std::string& path);

@@ -123,8 +123,7 @@ void NameStore::Inherit(VersionId version, std::vector<std::string> labels) {
   std::erase(labels, IndexLabel(version));
   labels.push_back(IndexLabel(version));
   absl::MutexLock lock(&mu_);
-  used_ += labels.size();
-  labels_[version] = std::move(labels);
+  if (labels_.try_emplace(version, labels).second) used_ += labels.size();
 }
 
 }  // namespace rdmareg

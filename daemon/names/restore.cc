@@ -43,13 +43,18 @@ absl::StatusOr<v1::StoredName> ReadIndex(VersionId version, const Descriptors& d
   return index;
 }
 
+DeviceList UsableDevices(const DeviceSet& devices, const Tenant& tenant) {
+  DeviceList usable = devices.devices();
+  std::erase_if(usable, [&](const auto& device) {
+    return !tenant.policy()->AllowsDevice(device->name()) || !device->CheckAlive().ok();
+  });
+  return usable;
+}
+
 // Its own devices, as far as they are still to be had, or else another. The keys change anyway.
 absl::StatusOr<NameVersion::Domains> DomainsFor(const DeviceSet& devices,
                                                 const RestoreTarget& target, const v1::Name& name) {
-  DeviceList usable = devices.devices();
-  std::erase_if(usable, [&](const auto& device) {
-    return !target.tenant->policy()->AllowsDevice(device->name()) || !device->CheckAlive().ok();
-  });
+  const DeviceList usable = UsableDevices(devices, *target.tenant);
   if (usable.empty()) return Error(Reason::kDevice, "the tenant has no device");
   DeviceList chosen;
   for (const std::string& wanted : name.devices()) {
@@ -134,8 +139,11 @@ std::map<VersionId, Descriptors, std::greater<>> Sort(std::vector<Inherited::Sto
 
 }  // namespace
 
-void RestoreNames(std::vector<Inherited::Stored> stored, NameStore& store, const DeviceSet& devices,
-                  absl::FunctionRef<RestoreTarget(const std::string& tenant)> target_of) {
+std::vector<Inherited::Stored> RestoreNames(
+    std::vector<Inherited::Stored> stored, absl::Duration waited, NameStore& store,
+    const DeviceSet& devices,
+    absl::FunctionRef<RestoreTarget(const std::string& tenant)> target_of) {
+  std::vector<Inherited::Stored> waiting;
   std::set<std::pair<std::string, std::string>> seen;
   std::vector<std::shared_ptr<absl::Notification>> pending;
   for (auto& [version, descriptors] : Sort(std::move(stored))) {
@@ -155,6 +163,11 @@ void RestoreNames(std::vector<Inherited::Stored> stored, NameStore& store, const
       continue;
     }
     const RestoreTarget target = target_of(index->tenant());
+    if (UsableDevices(devices, *target.tenant).empty() &&
+        waited < target.tenant->policy()->max_name_ttl) {
+      for (auto& [label, fd] : descriptors) waiting.push_back({label, std::move(fd)});
+      continue;
+    }
     const auto done = pending.emplace_back(std::make_shared<absl::Notification>());
     target.tenant->workers().Post(
         [&devices, &store, target, done, entry = *index, fds = std::move(descriptors)]() mutable {
@@ -166,8 +179,10 @@ void RestoreNames(std::vector<Inherited::Stored> stored, NameStore& store, const
   const absl::Time deadline = absl::Now() + kRestoreTimeout;
   for (const auto& done : pending) {
     if (done->WaitForNotificationWithDeadline(deadline)) continue;
-    return Log(Severity::kWarning, "starting while names are still being restored");
+    Log(Severity::kWarning, "going on while names are still being restored");
+    break;
   }
+  return waiting;
 }
 
 }  // namespace rdmareg

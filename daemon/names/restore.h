@@ -23,8 +23,13 @@ struct RestoreTarget {
 
 // Registers and commits the stored names again, each tenant's on its workers, and waits up to a
 // minute for that. One that cannot be restored is logged and leaves the store.
-void RestoreNames(std::vector<Inherited::Stored> stored, NameStore& store, const DeviceSet& devices,
-                  absl::FunctionRef<RestoreTarget(const std::string& tenant)> target_of);
+//
+// Returns the descriptors of those whose tenant has no NIC yet, for a later call. They stay in the
+// store until they have `waited` for longer than the tenant's max_name_ttl.
+std::vector<Inherited::Stored> RestoreNames(
+    std::vector<Inherited::Stored> stored, absl::Duration waited, NameStore& store,
+    const DeviceSet& devices,
+    absl::FunctionRef<RestoreTarget(const std::string& tenant)> target_of);
 
 }  // namespace rdmareg
 

@@ -5,11 +5,13 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "daemon/io/listener.h"
 #include "daemon/rpc/rpc_server.h"
 #include "daemon/session/fd_socket.h"
 #include "daemon/session/peer_socket.h"
 #include "daemon/support/error.h"
+#include "daemon/tenant/membership.h"
 
 namespace rdmareg {
 namespace {
@@ -17,19 +19,12 @@ namespace {
 // Refusals of peers that belong to no tenant are counted and audited under this name.
 constexpr char kUnlistedTenant[] = "(unlisted)";
 
-// Fills in all of `connection` but its socket, which it has.
-absl::Status Identify(Tenants& tenants, Resource kind, std::string tenant, PeerSocket& connection) {
-  ASSIGN_OR_RETURN(connection.peer, ReadPeer(connection.socket.get()));
-  if (tenant.empty()) {
-    ASSIGN_OR_RETURN(tenant, TenantNameOf(connection.peer, *tenants.policy()));
-  }
-  connection.state = tenants.FindOrAdd(tenant);
-  if (kind == Resource::kClients && connection.state->tenant->draining()) {
-    return Error(Reason::kDraining, "the operator is draining tenant %s; connect again afterwards",
-                 tenant);
-  }
-  ASSIGN_OR_RETURN(connection.charge, connection.state->tenant->quota().Reserve(kind));
-  return absl::OkStatus();
+// A user who is kept out must not come back in as a job.
+bool IsDraining(const Tenants& tenants, const PeerSocket& connection) {
+  const Tenant& tenant = *connection.state->tenant;
+  if (tenant.draining() || RuleOfJob(tenant.name()).empty()) return tenant.draining();
+  const auto own = tenants.Find(absl::StrCat("uid:", connection.peer.uid));
+  return own && own->tenant->draining();
 }
 
 }  // namespace
@@ -96,11 +91,37 @@ absl::Status SocketDirectories::Serve(Listeners& listeners, const std::string& i
   return listeners.fd->Serve(admit(Resource::kClients));
 }
 
+absl::StatusOr<std::string> SocketDirectories::TenantOfPeer(const PeerSocket& connection) {
+  const std::shared_ptr<const Policy> policy = host_.tenants.policy();
+  std::string cgroup;
+  if (HasJobRules(*policy)) {
+    ASSIGN_OR_RETURN(cgroup, ReadPeerCgroup(connection.socket.get(), connection.peer));
+  }
+  ASSIGN_OR_RETURN(Membership membership, FindMembership(connection.peer, cgroup, *policy));
+  if (membership.job) jobs_.Watch(membership.tenant, *membership.job);
+  return std::move(membership.tenant);
+}
+
+absl::Status SocketDirectories::Identify(Resource kind, std::string tenant,
+                                         PeerSocket& connection) {
+  ASSIGN_OR_RETURN(connection.peer, ReadPeer(connection.socket.get()));
+  if (tenant.empty()) {
+    ASSIGN_OR_RETURN(tenant, TenantOfPeer(connection));
+  }
+  connection.state = host_.tenants.FindOrAdd(tenant);
+  if (kind == Resource::kClients && (host_.draining || IsDraining(host_.tenants, connection))) {
+    return Error(Reason::kDraining, "the operator is draining %s; connect again afterwards",
+                 host_.draining ? "this host" : "tenant " + tenant);
+  }
+  ASSIGN_OR_RETURN(connection.charge, connection.state->tenant->quota().Reserve(kind));
+  return absl::OkStatus();
+}
+
 void SocketDirectories::Admit(UniqueFd socket, Resource kind, const std::string& id,
                               const std::string& tenant) {
   auto arrival =
       std::make_unique<PeerSocket>(PeerSocket{.directory = id, .socket = std::move(socket)});
-  absl::Status admitted = Identify(host_.tenants, kind, tenant, *arrival);
+  absl::Status admitted = Identify(kind, tenant, *arrival);
   const std::shared_ptr<TenantState> state =
       arrival->state ? arrival->state : host_.tenants.FindOrAdd(kUnlistedTenant);
 

@@ -9,20 +9,23 @@
 #include "absl/status/status.h"
 #include "daemon/io/listener.h"
 #include "daemon/session/host.h"
+#include "daemon/session/jobs.h"
+#include "daemon/session/peer_socket.h"
 
 namespace rdmareg {
 
 class RpcServer;
 
-// The socket directories through which clients come: DIR/client, where a peer's credentials name
-// its tenant, and DIR/tenants/ID, where the directory does. Only root and the daemon's user can
-// enter DIR/tenants, so others reach a directory there only where it is mounted for them.
+// The socket directories through which clients come: DIR/client, where a peer's cgroup or
+// credentials name its tenant, and DIR/tenants/ID, where the directory does. Only root and the
+// daemon's user can enter DIR/tenants, so others reach a directory there only where it is mounted
+// for them.
 //
 // For the event loop's thread only.
 class SocketDirectories {
  public:
-  SocketDirectories(Host& host, RpcServer& rpc, std::string runtime_dir)
-      : host_(host), rpc_(rpc), runtime_dir_(std::move(runtime_dir)) {}
+  SocketDirectories(Host& host, Jobs& jobs, RpcServer& rpc, std::string runtime_dir)
+      : host_(host), jobs_(jobs), rpc_(rpc), runtime_dir_(std::move(runtime_dir)) {}
 
   absl::Status OpenCommon(std::vector<UniqueFd>& activated);
 
@@ -48,8 +51,12 @@ class SocketDirectories {
   // With no `tenant`, the peer's credentials decide.
   absl::Status Serve(Listeners& listeners, const std::string& id, const std::string& tenant);
   void Admit(UniqueFd socket, Resource kind, const std::string& id, const std::string& tenant);
+  // Fills in all of `connection` but its socket, which it has.
+  absl::Status Identify(Resource kind, std::string tenant, PeerSocket& connection);
+  absl::StatusOr<std::string> TenantOfPeer(const PeerSocket& connection);
 
   Host& host_;
+  Jobs& jobs_;
   RpcServer& rpc_;
   const std::string runtime_dir_;
   Listeners common_;

@@ -38,6 +38,10 @@ class DrainedDevices {
     absl::MutexLock lock(&mu_);
     return names_.contains(device);
   }
+  std::set<std::string> All() const {
+    absl::MutexLock lock(&mu_);
+    return names_;
+  }
 
  private:
   mutable absl::Mutex mu_;
@@ -56,6 +60,7 @@ struct Host {
   DrainedDevices drained{};
   Transfers transfers{};
   Clients clients{};
+  std::atomic<bool> draining = false;  // It takes no new clients.
   std::atomic<bool> trim_pending = false;
 };
 

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/strings/match.h"
+#include "daemon/tenant/membership.h"
+
 namespace rdmareg {
 namespace {
 
@@ -49,9 +52,14 @@ void Tenants::SetPolicy(Policy policy) {
   absl::MutexLock lock(&mu_);
   policy_ = std::make_shared<const Policy>(std::move(policy));
   host_budget_->SetLimits(policy_->host);
-  for (const auto& [name, state] : tenants_) state->tenant->SetPolicy(PolicyFor(name));
+  for (const auto& [name, state] : tenants_) {
+    // Only the tenants of unlisted users and of declarations have a ':' in their names.
+    if (RuleFor(name) != nullptr || absl::StrContains(name, ':')) {
+      state->tenant->SetPolicy(PolicyFor(name));
+    }
+  }
   for (const TenantRule& rule : policy_->tenants) {
-    if (!tenants_.contains(rule.name)) Add(rule.name);
+    if (!rule.per_job() && !tenants_.contains(rule.name)) Add(rule.name);
   }
 }
 
@@ -71,8 +79,9 @@ void Tenants::Withdraw(const std::string& name) {
 }
 
 const TenantRule* Tenants::RuleFor(const std::string& name) const {
+  const std::string of_job = RuleOfJob(name);
   for (const TenantRule& rule : policy_->tenants) {
-    if (rule.name == name) return &rule;
+    if (rule.name == (rule.per_job() ? of_job : name)) return &rule;
   }
   return nullptr;
 }

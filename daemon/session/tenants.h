@@ -42,19 +42,21 @@ class Tenants {
   std::vector<std::shared_ptr<TenantState>> All() const ABSL_LOCKS_EXCLUDED(mu_);
 
   std::shared_ptr<const Policy> policy() const ABSL_LOCKS_EXCLUDED(mu_);
-  // Applies to new work at once. Clients stay in their tenants, and nothing is taken away.
+  // Applies to new work at once. Clients stay in their tenants, and nothing is taken away. A tenant
+  // whose rule has gone keeps its policy for as long as it lasts.
   void SetPolicy(Policy policy) ABSL_LOCKS_EXCLUDED(mu_);
 
   // Makes or changes a tenant that no rule names. Its policy is the defaults as `amend` leaves
   // them, now and after each reload.
   using Amendment = std::function<void(TenantPolicy&)>;
   void Declare(const std::string& name, Amendment amend) ABSL_LOCKS_EXCLUDED(mu_);
-  // Forgets such a tenant if it holds nothing.
+  // Forgets such a tenant, or a job's, if it holds nothing.
   void Withdraw(const std::string& name) ABSL_LOCKS_EXCLUDED(mu_);
 
   Quota& host_budget() const { return *host_budget_; }
 
  private:
+  // For a job, that is the rule which made it.
   const TenantRule* RuleFor(const std::string& name) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   TenantPolicy PolicyFor(const std::string& name) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void Add(const std::string& name) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);

@@ -17,7 +17,7 @@ namespace rdmareg {
 inline constexpr char kDefaultConfigPath[] = "/etc/rdmareg/rdmareg.toml";
 
 struct ListenAddress {
-  // Takes "127.0.0.1:9747", "[::1]:9747", or a port alone, which is one of the loopback address.
+  // Takes "127.0.0.1:9747", ":9747" for every address, or a port alone for the loopback address.
   static absl::StatusOr<ListenAddress> Parse(std::string_view text);
   std::string ToString() const;
   bool operator==(const ListenAddress&) const = default;
@@ -32,12 +32,19 @@ struct Config {
   uint32_t ring_threads = 0;         // The most. 0 means one for each NIC.
   Severity log_level = Severity::kInfo;
   std::optional<ListenAddress> metrics;
+  std::vector<std::string> files;  // Those that were read, in order.
 };
 
-// An error reads "FILE:LINE: KEY: expected ..., not ...". Both may block: they look up the names of
-// users and groups.
+// An error reads "FILE:LINE: KEY: expected ..., not ...". Names of users and groups are left for
+// ResolveAccounts.
 absl::StatusOr<Config> ParseConfig(std::string_view text, const std::string& file);
+// Reads the file, and then conf.d/*.toml beside it. May block.
 absl::StatusOr<Config> LoadConfig(const std::string& path);
+// The default file, or "" if the host has no configuration.
+std::string FindDefaultConfig();
+
+// "mlx5_0, mlx5_1" is two devices. The commas of "soft:..." separate its options.
+std::vector<std::string> SplitDevices(const std::string& text);
 
 // Whether a tenant can have this name, which is also that of its socket directory.
 absl::Status CheckTenantName(std::string_view name);

@@ -1,52 +1,22 @@
 // Every key of the configuration file, and what it takes.
 #include "daemon/tenant/config_schema.h"
 
-#include <grp.h>
-#include <pwd.h>
-#include <sys/types.h>
-
 #include <algorithm>
-#include <cerrno>
 #include <limits>
-#include <map>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "daemon/support/error.h"
 #include "daemon/support/units.h"
+#include "daemon/tenant/accounts.h"
 
 namespace rdmareg {
 namespace {
-
-// A lookup may block: the host's database of users and groups can be on the network.
-template <typename Entry, typename Id, typename Lookup>
-absl::StatusOr<Id> FindAccount(const char* kind, const std::string& name, Lookup lookup,
-                               Id Entry::*id) {
-  // A group's entry lists all its members, so it has no bound.
-  for (std::vector<char> buffer(1024);; buffer.resize(2 * buffer.size())) {
-    Entry entry{};
-    Entry* found = nullptr;
-    const int error = lookup(name.c_str(), &entry, buffer.data(), buffer.size(), &found);
-    if (found != nullptr) return entry.*id;
-    if (error == ERANGE) continue;
-    if (error != 0 && error != ENOENT) {
-      return SystemError(Reason::kUnavailable, error, absl::StrFormat("cannot look up %s", name));
-    }
-    return Error(Reason::kNotFound, R"(expected a %s of this host or a number, not "%s")", kind,
-                 name);
-  }
-}
-
-absl::StatusOr<uid_t> FindUser(const std::string& name) {
-  return FindAccount("user", name, getpwnam_r, &passwd::pw_uid);
-}
-
-absl::StatusOr<gid_t> FindGroup(const std::string& name) {
-  return FindAccount("group", name, getgrnam_r, &group::gr_gid);
-}
 
 using Reader = ConfigValue::Reader;
 using Schema = ConfigValue::Schema;
@@ -61,36 +31,27 @@ Reader Into(T& target, Parse parse) {
   };
 }
 
-template <typename T, typename Parse>
-Reader ListInto(std::vector<T>& target, Parse parse) {
-  return [&target, parse](const ConfigValue& list) -> absl::Status {
-    for (const ConfigValue& element : list.Elements()) {
-      RETURN_IF_ERROR(Into(target.emplace_back(), parse)(element));
-    }
-    return absl::OkStatus();
-  };
+template <typename T>
+Reader Into(T& target, absl::Status (*read)(const ConfigValue&, T&)) {
+  return [&target, read](const ConfigValue& value) { return read(value, target); };
 }
 
 // A list of what is allowed, in place of the inherited one. In a Policy an empty list allows all,
-// which is not what a person who writes [] expects.
-template <typename T, typename Parse>
-Reader Restriction(std::vector<T>& target, Parse parse) {
-  return [&target, parse](const ConfigValue& list) {
-    target.clear();
-    if (list.Is("any")) return absl::OkStatus();
-    if (list.Elements().empty()) return list.Fail(R"(expected at least one entry, or "any")");
-    return ListInto(target, parse)(list);
-  };
+// which is not what a person who writes [] expects. `add` takes each element.
+template <typename T>
+absl::Status ReadRestriction(const ConfigValue& list, std::vector<T>& target, const Reader& add) {
+  target.clear();
+  const std::vector<ConfigValue> elements = list.Elements();
+  if (elements.empty()) return list.Fail(R"(expected at least one entry, or "any")");
+  if (elements.size() == 1 && (elements[0].Is("any") || elements[0].Is("all"))) {
+    return absl::OkStatus();
+  }
+  for (const ConfigValue& element : elements) RETURN_IF_ERROR(add(element));
+  return absl::OkStatus();
 }
 
 Reader Table(Schema schema) {
   return [schema = std::move(schema)](const ConfigValue& table) { return table.Read(schema); };
-}
-
-absl::StatusOr<Subnet> ReadSubnet(const ConfigValue& value) {
-  const std::optional<Subnet> subnet = Subnet::Parse(value.Text().value_or(""));
-  if (!subnet) return value.Expected(R"(a subnet such as "10.1.0.0/16" or "fd00::/64")");
-  return *subnet;
 }
 
 absl::StatusOr<Severity> ReadSeverity(const ConfigValue& value) {
@@ -110,23 +71,13 @@ absl::StatusOr<std::optional<ListenAddress>> ReadListenAddress(const ConfigValue
 }
 
 Reader ChoiceInto(Choice& choice, uint32_t most) {
-  const auto number = [most](const ConfigValue& value) { return value.Integer(most); };
-  return Table({
-      {"default", Into(choice.preset, number)},
-      {"allowed", Restriction(choice.allowed, number)},
-  });
+  return [&choice, most](const ConfigValue& value) { return ReadChoice(value, most, choice); };
 }
 
 absl::StatusOr<uint32_t> ReadRingThreads(const ConfigValue& value) {
   const auto count = static_cast<uint32_t>(value.Integer(1024).value_or(0));
   if (count > 0 || value.Is("auto")) return count;
   return value.Expected(R"("auto", or a whole number from 1 to 1024)");
-}
-
-absl::StatusOr<gid_t> ReadGroup(const ConfigValue& value) {
-  const std::string name = value.Text().value_or("");
-  if (!std::ranges::all_of(name, absl::ascii_isdigit)) return value.Locate(FindGroup(name));
-  return value.Integer(std::numeric_limits<gid_t>::max() - 1);
 }
 
 // Adds `limits`, which has the keys in `resources` and one for each quota. Each limit is known by
@@ -144,75 +95,134 @@ Schema WithLimits(Limits& limits, Schema schema, Schema resources = {}) {
 Schema PolicySchema(TenantPolicy& policy) {
   return WithLimits(policy.limits,
                     {
-                        {"devices", Restriction(policy.devices, &ConfigValue::Text)},
+                        {"devices", Into(policy.devices, ReadDevices)},
                         {"direct", Into(policy.allow_direct, &ConfigValue::Boolean)},
-                        {"peers", Restriction(policy.peers, ReadSubnet)},
-                        {"sources", Restriction(policy.sources, ReadSubnet)},
-                        {"traffic_class", ChoiceInto(policy.traffic_class, 255)},
-                        {"service_level", ChoiceInto(policy.service_level, 15)},
-                        {"pkey", ChoiceInto(policy.pkey, 0xffff)},
+                        {"peers", Into(policy.peers, ReadSubnets)},
+                        {"sources", Into(policy.sources, ReadSubnets)},
+                        {"traffic_class", ChoiceInto(policy.traffic_class, kMaxTrafficClass)},
+                        {"service_level", ChoiceInto(policy.service_level, kMaxServiceLevel)},
+                        {"pkey", ChoiceInto(policy.pkey, kMaxPkey)},
                         {"max_name_ttl", Into(policy.max_name_ttl, &ConfigValue::Duration)},
                         {"weight", Into(policy.weight, ReadWeight)},
                     },
                     {{"bandwidth", Into(policy.bandwidth, ReadBandwidth)}});
 }
 
-// The users, or the groups, that tenants have named so far. One in two tenants is a mistake.
-class Members {
- public:
-  using Lookup = absl::StatusOr<uint32_t> (*)(const std::string&);
-  explicit Members(Lookup lookup) : lookup_(lookup) {}
-
-  Reader Into(std::vector<uint32_t>& ids, const std::string& tenant) {
-    return ListInto(ids, [this, tenant](const ConfigValue& value) { return Claim(value, tenant); });
-  }
-
- private:
-  absl::StatusOr<uint32_t> Claim(const ConfigValue& value, const std::string& tenant) {
-    const std::string name = value.Text().value_or("");
-    uint32_t id = 0;
-    if (std::all_of(name.begin(), name.end(), absl::ascii_isdigit)) {
-      // The kernel reserves the largest id.
-      ASSIGN_OR_RETURN(id, value.Integer(std::numeric_limits<uint32_t>::max() - 1));
-    } else {
-      ASSIGN_OR_RETURN(id, value.Locate(lookup_(name)));
+// They wait in `policy.unresolved` until every file has been read.
+Reader AccountsInto(Policy& policy, Account::Role role, const std::string& tenant = "") {
+  return [&policy, role, tenant](const ConfigValue& list) -> absl::Status {
+    std::erase_if(policy.unresolved, [&](const Account& earlier) {
+      return earlier.role == role && earlier.tenant == tenant;
+    });
+    for (const ConfigValue& element : list.Elements()) {
+      std::string name = element.Text().value_or("");
+      if (std::all_of(name.begin(), name.end(), absl::ascii_isdigit)) {
+        // The kernel reserves the largest id.
+        ASSIGN_OR_RETURN(const uint64_t id,
+                         element.Integer(std::numeric_limits<uint32_t>::max() - 1));
+        name = absl::StrCat(id);
+      }
+      policy.unresolved.push_back({role, tenant, std::move(name), element.where()});
     }
-    const std::string& owner = tenants_.try_emplace(id, tenant).first->second;
-    if (owner == tenant) return id;
-    return value.Fail(absl::StrCat("id ", id, " is in tenant ", owner, " too; expected it in one"));
-  }
+    return absl::OkStatus();
+  };
+}
 
-  const Lookup lookup_;
-  std::map<uint32_t, std::string> tenants_;
-};
-
-absl::Status ReadTenants(const ConfigValue& table, Policy& policy) {
-  const absl::StatusOr<std::vector<ConfigValue>> tenants = table.Members();
-  if (!tenants.ok()) return table.Expected("a table for each tenant, as in [tenants.NAME]");
-
-  Members users(FindUser);
-  Members groups(FindGroup);
-  for (const ConfigValue& tenant : *tenants) {
-    if (const absl::Status named = CheckTenantName(tenant.name()); !named.ok()) {
-      return tenant.Fail(std::string(named.message()));
+absl::Status ReadCgroups(const ConfigValue& list, std::vector<std::string>& patterns) {
+  patterns.clear();
+  for (const ConfigValue& element : list.Elements()) {
+    const std::string text = element.Text().value_or("");
+    // People copy a path from /proc/PID/cgroup, or from the file system.
+    absl::string_view path = text;
+    for (const char* prefix : {"0::", "/sys/fs/cgroup", "/unified/"}) {
+      absl::ConsumePrefix(&path, prefix);
     }
-    TenantRule rule{.name = tenant.name(), .policy = policy.defaults};
-    Schema schema = PolicySchema(rule.policy);
-    schema.insert(schema.begin(), {
-                                      {"users", users.Into(rule.uids, rule.name)},
-                                      {"groups", groups.Into(rule.gids, rule.name)},
-                                      {"directory", Into(rule.directory, &ConfigValue::Boolean)},
-                                  });
-    RETURN_IF_ERROR(tenant.Read(schema));
-    if (rule.uids.empty() && rule.gids.empty() && !rule.directory) {
-      return tenant.Fail("nobody is in it; expected `users`, `groups` or `directory = true`");
+    std::string& pattern = patterns.emplace_back();
+    for (const absl::string_view part : absl::StrSplit(path, '/', absl::SkipEmpty())) {
+      absl::StrAppend(&pattern, "/", part);
     }
-    policy.tenants.push_back(std::move(rule));
+    if (pattern.empty() || pattern.find("**") != std::string::npos) {
+      return element.Expected(
+          R"(a path such as "/system.slice/job-*.scope", where a * stays within one level)");
+    }
   }
   return absl::OkStatus();
 }
 
+absl::Status ReadTenant(const ConfigValue& table, Policy& policy) {
+  if (const absl::Status named = CheckTenantName(table.name()); !named.ok()) {
+    return table.Fail(std::string(named.message()));
+  }
+  const auto earlier = std::find_if(policy.tenants.begin(), policy.tenants.end(),
+                                    [&](const auto& rule) { return rule.name == table.name(); });
+  TenantRule& rule = earlier != policy.tenants.end()
+                         ? *earlier
+                         : policy.tenants.emplace_back(
+                               TenantRule{.name = table.name(), .policy = policy.defaults});
+  Schema schema = PolicySchema(rule.policy);
+  schema.insert(schema.begin(),
+                {
+                    {"users", AccountsInto(policy, Account::Role::kUser, rule.name)},
+                    {"groups", AccountsInto(policy, Account::Role::kGroup, rule.name)},
+                    {"directory", Into(rule.directory, &ConfigValue::Boolean)},
+                    {"cgroups", Into(rule.cgroups, ReadCgroups)},
+                    {"keep_names", Into(rule.keep_names, &ConfigValue::Boolean)},
+                });
+  return table.Read(schema);
+}
+
+absl::Status CheckMembers(const ConfigValue& table, const Policy& policy) {
+  const TenantRule& rule =
+      *std::find_if(policy.tenants.begin(), policy.tenants.end(),
+                    [&](const auto& each) { return each.name == table.name(); });
+  if (rule.per_job() && rule.directory) {
+    return table.Fail("expected `cgroups` or `directory = true`, not both");
+  }
+  if (rule.keep_names && !rule.per_job()) return table.Fail("`keep_names` needs `cgroups`");
+  if (rule.per_job() || rule.directory ||
+      std::any_of(policy.unresolved.begin(), policy.unresolved.end(),
+                  [&](const Account& account) { return account.tenant == rule.name; })) {
+    return absl::OkStatus();
+  }
+  return table.Fail("nobody is in it; expected `users`, `groups`, `cgroups` or `directory = true`");
+}
+
 }  // namespace
+
+absl::Status ReadDevices(const ConfigValue& list, std::vector<std::string>& target) {
+  return ReadRestriction(list, target, [&](const ConfigValue& element) -> absl::Status {
+    ASSIGN_OR_RETURN(const std::string text, element.Text());
+    const std::vector<std::string> names = SplitDevices(text);
+    target.insert(target.end(), names.begin(), names.end());
+    return names.empty() ? element.Expected("the name of a NIC") : absl::OkStatus();
+  });
+}
+
+absl::Status ReadSubnets(const ConfigValue& list, std::vector<Subnet>& target) {
+  return ReadRestriction(list, target, [&](const ConfigValue& element) {
+    const std::string text = element.Text().value_or("");
+    for (const absl::string_view part : absl::StrSplit(text, ',')) {
+      const auto subnet = Subnet::Parse(std::string(absl::StripAsciiWhitespace(part)));
+      if (!subnet) return element.Expected(R"(a subnet such as "10.1.0.0/16" or "fd00::/64")");
+      target.push_back(*subnet);
+    }
+    return absl::OkStatus();
+  });
+}
+
+absl::Status ReadChoice(const ConfigValue& value, uint32_t most, Choice& target) {
+  const auto number = [most](const ConfigValue& each) { return each.Integer(most); };
+  const Reader allowed = [&](const ConfigValue& list) {
+    return ReadRestriction(list, target.allowed, [&](const ConfigValue& element) {
+      return Into(target.allowed.emplace_back(), number)(element);
+    });
+  };
+  if (value.is_table()) {
+    return value.Read({{"default", Into(target.preset, number)}, {"allowed", allowed}});
+  }
+  target.preset.reset();  // So the first that is allowed is the default.
+  return allowed(value);
+}
 
 absl::StatusOr<uint64_t> ReadLimit(Resource resource, const ConfigValue& value) {
   if (value.Is("unlimited")) return kUnlimited;
@@ -246,29 +256,38 @@ absl::Status CheckVersion(const ConfigValue& document) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Config> ReadConfig(const ConfigValue& document) {
-  RETURN_IF_ERROR(CheckVersion(document));
-
+absl::StatusOr<Config> ReadConfig(const std::vector<ConfigValue>& documents) {
   Config config;
   Policy& policy = config.policy;
-  // Tenants start from the defaults, wherever in the file those are.
-  std::optional<ConfigValue> tenants;
-  RETURN_IF_ERROR(document.Read({
+  // Tenants start from the defaults, wherever in the files those are.
+  std::vector<ConfigValue> tenants;
+  const Reader collect = [&](const ConfigValue& table) {
+    const absl::StatusOr<std::vector<ConfigValue>> members = table.Members();
+    if (!members.ok()) return table.Expected("a table for each tenant, as in [tenants.NAME]");
+    tenants.insert(tenants.end(), members->begin(), members->end());
+    return absl::OkStatus();
+  };
+  const Schema schema = {
       {"version", [](const ConfigValue&) { return absl::OkStatus(); }},
       {"daemon", Table({
-                     {"devices", Restriction(config.devices, &ConfigValue::Text)},
+                     {"devices", Into(config.devices, ReadDevices)},
                      {"log_level", Into(config.log_level, ReadSeverity)},
                      {"metrics", Into(config.metrics, ReadListenAddress)},
-                     {"reader_groups", ListInto(policy.reader_gids, ReadGroup)},
+                     {"reader_groups", AccountsInto(policy, Account::Role::kReaderGroup)},
                      {"ring_threads", Into(config.ring_threads, ReadRingThreads)},
                  })},
       {"host", Table(WithLimits(policy.host, {{"admit_unlisted", Into(policy.admit_unlisted,
                                                                       &ConfigValue::Boolean)}}))},
       {"defaults", Table(PolicySchema(policy.defaults))},
-      {"tenants",
-       Into(tenants, [](const ConfigValue& value) { return absl::StatusOr<ConfigValue>(value); })},
-  }));
-  if (tenants) RETURN_IF_ERROR(ReadTenants(*tenants, policy));
+      {"tenants", collect},
+  };
+  for (const ConfigValue& document : documents) {
+    RETURN_IF_ERROR(CheckVersion(document));
+    RETURN_IF_ERROR(document.Read(schema));
+  }
+  for (const ConfigValue& tenant : tenants) RETURN_IF_ERROR(ReadTenant(tenant, policy));
+  for (const ConfigValue& tenant : tenants) RETURN_IF_ERROR(CheckMembers(tenant, policy));
+  RETURN_IF_ERROR(ResolveNumbers(policy));
   return config;
 }
 

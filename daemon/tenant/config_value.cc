@@ -108,7 +108,11 @@ absl::StatusOr<std::string> ConfigValue::Text() const {
 absl::StatusOr<uint64_t> ConfigValue::Integer(uint64_t most) const {
   // Templates quote everything, so digits in quotes are a number too.
   int64_t value = node_->is_integer() ? node_->as_integer()->get() : -1;
-  if (node_->is_string() && !absl::SimpleAtoi(node_->as_string()->get(), &value)) value = -1;
+  if (node_->is_string()) {
+    const std::string& text = node_->as_string()->get();
+    const bool hex = absl::StartsWithIgnoreCase(text, "0x");
+    if (!(hex ? absl::SimpleHexAtoi(text, &value) : absl::SimpleAtoi(text, &value))) value = -1;
+  }
   if (value < 0 || std::cmp_greater(value, most)) {
     return Expected(absl::StrCat("a whole number from 0 to ", most));
   }
@@ -159,10 +163,13 @@ absl::Status ConfigValue::Read(const Schema& schema) const {
   return absl::OkStatus();
 }
 
-absl::Status ConfigValue::Fail(const std::string& problem) const {
+std::string ConfigValue::where() const {
   const toml::source_region& source = node_->source();
-  return Error(Reason::kInvalid, "%s:%d: %s: %s", source.path ? *source.path : "",
-               source.begin.line, key_, problem);
+  return absl::StrFormat("%s:%d: %s", source.path ? *source.path : "", source.begin.line, key_);
+}
+
+absl::Status ConfigValue::Fail(const std::string& problem) const {
+  return Error(Reason::kInvalid, "%s: %s", where(), problem);
 }
 
 absl::Status ConfigValue::Expected(const std::string& what) const {

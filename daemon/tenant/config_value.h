@@ -29,6 +29,9 @@ class ConfigValue {
 
   // The last part of its key.
   const std::string& name() const { return name_; }
+  // "FILE:LINE: KEY"
+  std::string where() const;
+  bool is_table() const { return node_->is_table(); }
   bool is_integer() const { return node_->is_integer(); }
   // Whether it is this text, in any case.
   bool Is(std::string_view word) const;

@@ -1,4 +1,4 @@
-// Who is at the other end of a socket, and which tenant that makes them.
+// Who is at the other end of a socket.
 #ifndef RDMAREG_DAEMON_TENANT_IDENTITY_H_
 #define RDMAREG_DAEMON_TENANT_IDENTITY_H_
 
@@ -8,13 +8,12 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "daemon/tenant/policy.h"
 
 namespace rdmareg {
 
 // As the kernel recorded it when the peer connected.
 struct Peer {
-  pid_t pid = 0;  // For display only: pids are reused, and are 0 across pid namespaces.
+  pid_t pid = 0;  // Pids are reused, and are 0 across pid namespaces.
   uid_t uid = 0;
   std::vector<gid_t> gids;  // The primary one first.
 };
@@ -25,8 +24,16 @@ absl::StatusOr<Peer> ReadPeer(int socket);
 // no lock that the process could hold.
 std::string ReadCommand(pid_t pid);
 
-// The tenant of a peer of the common socket directory.
-absl::StatusOr<std::string> TenantNameOf(const Peer& peer, const Policy& policy);
+// A process as /proc shows it now. These read only the kernel's memory, under no lock that a
+// process can hold.
+struct Process {
+  Peer credentials;
+  std::string cgroup;  // In the unified hierarchy, such as "/system.slice/cron.service".
+};
+absl::StatusOr<Process> ReadProcess(pid_t pid);
+
+// The cgroup of the process that connected. Call it as soon as the socket is accepted.
+absl::StatusOr<std::string> ReadPeerCgroup(int socket, const Peer& peer);
 
 }  // namespace rdmareg
 

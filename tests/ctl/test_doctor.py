@@ -187,3 +187,13 @@ def test_the_only_port_being_down_fails():
         assert says(examine("/no/daemon")["port_state"], "fail", "rdma0 is up")
     finally:
         subprocess.run("ip link set rdma0 up".split(), check=True)
+
+
+def test_the_configuration_is_checked_as_the_next_start_would_read_it(start_daemon):
+    daemon = start_daemon("")
+    findings = examine(daemon.runtime_dir)
+    assert says(findings["config"], "pass") and says(findings["service", "daemon"], "pass")
+    for text, words in [("defaults.limits.byte = 1", "cannot start"),
+                        ("tenants.red.users = 'no-such-user'", "no-such-user")]:
+        daemon.config_path.write_text(text)
+        assert says(examine(daemon.runtime_dir)["config"], "fail", words)

@@ -109,6 +109,38 @@ def test_after_a_restart_the_workload_learns_of_it_and_recovers(workload):
 
 
 @pytest.mark.slow
+def test_names_outlast_failed_starts_an_unknown_user_and_a_late_nic():
+    def doctor():
+        done = subprocess.run(["/usr/bin/rdmaregctl", "doctor", "--json", "--timeout=1s"],
+                              capture_output=True)
+        checks = json.loads(done.stdout)["checks"]
+        return {each["id"] for each in checks if each["status"] == "fail"}
+
+    with Process(uid=1000) as client:
+        client.run("""
+            client = rdmareg.connect()
+            made = client.create("weights", 4)
+            made.memory[:] = b"kept"; made.commit()""")
+        CONFIGURATION.write_text("junk")
+        subprocess.call(["systemctl", "restart", "rdmaregd"])
+        wait_until(lambda: int(show("NRestarts")) > 31, "more starts than systemd used to allow")
+        assert "config" in doctor()
+
+        run("rdma", "link", "delete", "rxe0")
+        try:
+            CONFIGURATION.write_text('tenants.red.users = "deleted-user"')
+            wait_until(lambda: show("SubState") == "running", "the daemon to start")
+            assert {"service", "config"} <= doctor()
+        finally:
+            run("rdma", "link", "add", "rxe0", "type", "rxe", "netdev", "rdma0")
+        wait_until(lambda: status()["names"] == 1, "the name to be restored")
+        assert client.run("""
+            client = rdmareg.connect()
+            data = bytes(client.open("weights", timeout=60).memory)
+            client.remove("weights"); data""") == b"kept"
+
+
+@pytest.mark.slow
 def test_a_client_starts_a_stopped_daemon(peer):
     run("systemctl", "stop", "rdmaregd.service")
     assert (show("ActiveState"), show("Result")) == ("inactive", "success")
@@ -138,7 +170,7 @@ def test_an_upgrade_leaves_the_daemon_and_its_configuration_alone(workload, tmp_
     assert show("MainPID") == pid
     assert CONFIGURATION.read_text() == "# The operator's own.\n"
     workload.check_that_bytes_arrive()
-    assert os.readlink(f"/proc/{pid}/exe").endswith("(deleted)")
+    assert os.readlink(f"/proc/{pid}/exe").endswith("(deleted)") and status()["binary_replaced"]
 
     run("systemctl", "restart", "rdmaregd")
     assert os.readlink(f"/proc/{show('MainPID')}/exe") == "/usr/bin/rdmaregd"

@@ -31,14 +31,14 @@ os.execv(sys.argv[2], sys.argv[2:])
 class Managed(Daemon):
     """A daemon with a descriptor store: `store`, by label."""
 
-    def __init__(self):
+    def __init__(self, **options):
         self.store = {}
         self.obey_removals = True
         self._notices = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._notices.bind(path := str(public_folder() / "notify"))
         self._settled = threading.Semaphore(0)
         threading.Thread(target=self._listen, daemon=True).start()
-        super().__init__(config="", env={"NOTIFY_SOCKET": path})
+        super().__init__(config="", env={"NOTIFY_SOCKET": path}, **options)
 
     def start(self):
         self.settle()
@@ -165,3 +165,23 @@ def test_entries_that_cannot_be_restored_are_reported_and_the_rest_are_kept(daem
         wait_until(lambda: words in daemon.log(), words)
     with refused("not_found", "could not restore it .*is not in the store"):
         client.open("no-buffer")
+
+
+def test_names_wait_in_the_store_for_a_nic_that_is_late(tmp_path):
+    import rdmareg
+
+    with Managed(devices=[f"soft:faults={tmp_path}"]) as daemon:
+        with rdmareg.connect(daemon.client_dir) as client:
+            version = put(client, "weights", DATA).version
+        (tmp_path / "removed").touch()
+        for _ in range(2):
+            daemon.restart()
+        assert (listed(daemon), versions(daemon)) == ({}, {version})
+
+        (tmp_path / "removed").unlink()
+        with rdmareg.connect(daemon.client_dir) as client:
+            wait_until(client.names, "the name to be restored")
+            assert fetch(client, client.open("weights").remote()) == DATA
+        remove_all(daemon)
+        assert daemon.settle() == {}
+        daemon.stop()

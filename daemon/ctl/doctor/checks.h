@@ -11,6 +11,10 @@
 #include "daemon/ctl/doctor/pci.h"
 #include "daemon/device/source.h"
 
+namespace rdmareg::v1 {
+class DaemonStatus;
+}
+
 namespace rdmareg::ctl {
 
 // A warning means slower or fewer features. A failure means that nothing will work.
@@ -53,8 +57,13 @@ void CheckNics(const HostInfo& host, Findings& findings);
 void CheckGpus(const HostInfo& host, Findings& findings);
 // iommu, acs
 void CheckPciPaths(const HostInfo& host, Findings& findings);
-// sockets, memlock
+// sockets, memlock, and those below
 void CheckDaemon(const Context& context, const HostInfo& host, Findings& findings);
+// service
+void CheckUnits(const Context& context, Findings& findings);
+void CheckReadiness(const v1::DaemonStatus& daemon, Findings& findings);
+// config. `daemon` is null if none has answered.
+void CheckConfiguration(const v1::DaemonStatus* daemon, Findings& findings);
 
 }  // namespace rdmareg::ctl
 

@@ -1,5 +1,7 @@
 #include <linux/capability.h>
 
+#include <optional>
+
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
@@ -38,20 +40,24 @@ void CheckClientSockets(const Context& context, Findings& findings) {
   }
 }
 
-// Returns the daemon's directory in /proc, if it can be seen from here.
-std::string CheckAdminSocket(const Context& context, const HostInfo& host, Findings& findings) {
+std::optional<v1::DaemonStatus> CheckAdminSocket(const Context& context, Findings& findings) {
   const std::string path = context.runtime_dir + "/admin.sock";
-  if (!Exists(path)) return "";
+  if (!Exists(path)) return {};
   const auto status = Call<v1::DaemonStatus>(context, "GetStatus", v1::GetStatusRequest());
   if (!status.ok()) {
     const bool denied = ReasonOf(status.status()) == Reason::kDenied;
     findings.Add({denied ? Verdict::kWarn : Verdict::kFail, "sockets", "admin",
                   std::string(status.status().message()),
                   denied ? "run this as root" : "see the daemon's log, and restart it"});
-    return "";
+    return {};
   }
   findings.Pass("sockets", "admin", path + " answers");
-  const std::string process = absl::StrCat(host.root, "/proc/", status->pid());
+  return *status;
+}
+
+// The daemon's directory in /proc, if it can be seen from here.
+std::string ProcessOf(const v1::DaemonStatus& daemon, const HostInfo& host) {
+  const std::string process = absl::StrCat(host.root, "/proc/", daemon.pid());
   return ReadAttribute(process + "/comm") == "rdmaregd" ? process : "";
 }
 
@@ -95,8 +101,12 @@ void CheckMemlock(const HostInfo& host, const std::string& daemon, Findings& fin
 void CheckDaemon(const Context& context, const HostInfo& host, Findings& findings) {
   Context impatient = context;
   if (context.timeout == Context().timeout) impatient.timeout = absl::Seconds(10);
+  CheckUnits(context, findings);  // First, since a connection starts a stopped service.
   CheckClientSockets(impatient, findings);
-  CheckMemlock(host, CheckAdminSocket(impatient, host, findings), findings);
+  const std::optional<v1::DaemonStatus> daemon = CheckAdminSocket(impatient, findings);
+  if (daemon) CheckReadiness(*daemon, findings);
+  CheckConfiguration(daemon ? &*daemon : nullptr, findings);
+  CheckMemlock(host, daemon ? ProcessOf(*daemon, host) : "", findings);
 }
 
 }  // namespace rdmareg::ctl

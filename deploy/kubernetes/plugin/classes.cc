@@ -62,13 +62,37 @@ absl::Status ReadLimits(const ConfigValue& table, v1::DeclaredTenant& terms) {
   return table.Read(schema);
 }
 
-absl::Status ReadDevices(const ConfigValue& list, v1::DeclaredTenant& terms) {
-  if (list.Is("any")) return absl::OkStatus();
+absl::Status ReadNics(const ConfigValue& list, v1::DeclaredTenant& terms) {
   if (list.Elements().empty()) return list.Fail(R"(expected at least one NIC, or "any")");
-  for (const ConfigValue& device : list.Elements()) {
-    ASSIGN_OR_RETURN(*terms.add_devices(), device.Text());
-  }
+  std::vector<std::string> devices;
+  RETURN_IF_ERROR(ReadDevices(list, devices));
+  terms.mutable_devices()->Add(devices.begin(), devices.end());
   return absl::OkStatus();
+}
+
+using Fabric = v1::DeclaredTenant::Fabric;
+
+// The fields of `fabric` are made only when read, since one that is absent follows the daemon.
+ConfigValue::Reader SubnetsInto(v1::DeclaredTenant& terms, Fabric::Subnets* (Fabric::*field)()) {
+  return [&terms, field](const ConfigValue& value) {
+    std::vector<Subnet> subnets;
+    RETURN_IF_ERROR(ReadSubnets(value, subnets));
+    Fabric::Subnets& target = *(terms.mutable_fabric()->*field)();
+    for (const Subnet& subnet : subnets) target.add_allowed(subnet.ToString());
+    return absl::OkStatus();
+  };
+}
+
+ConfigValue::Reader ChoiceInto(v1::DeclaredTenant& terms, Fabric::Choice* (Fabric::*field)(),
+                               uint32_t most) {
+  return [&terms, field, most](const ConfigValue& value) {
+    Choice choice;
+    RETURN_IF_ERROR(ReadChoice(value, most, choice));
+    Fabric::Choice& target = *(terms.mutable_fabric()->*field)();
+    if (choice.preset) target.set_preset(*choice.preset);
+    target.mutable_allowed()->Add(choice.allowed.begin(), choice.allowed.end());
+    return absl::OkStatus();
+  };
 }
 
 absl::Status ReadClass(const ConfigValue& table, ResourceClass& target) {
@@ -82,7 +106,12 @@ absl::Status ReadClass(const ConfigValue& table, ResourceClass& target) {
       {"scope", [&](const ConfigValue& value) { return ReadScope(value, target); }},
       {"slots_per_nic", [&](const ConfigValue& value) { return ReadSlots(value, target); }},
       {"limits", [&](const ConfigValue& value) { return ReadLimits(value, terms); }},
-      {"devices", [&](const ConfigValue& value) { return ReadDevices(value, terms); }},
+      {"devices", [&](const ConfigValue& value) { return ReadNics(value, terms); }},
+      {"peers", SubnetsInto(terms, &Fabric::mutable_peers)},
+      {"sources", SubnetsInto(terms, &Fabric::mutable_sources)},
+      {"traffic_class", ChoiceInto(terms, &Fabric::mutable_traffic_class, kMaxTrafficClass)},
+      {"service_level", ChoiceInto(terms, &Fabric::mutable_service_level, kMaxServiceLevel)},
+      {"pkey", ChoiceInto(terms, &Fabric::mutable_pkey, kMaxPkey)},
       {"weight",
        [&](const ConfigValue& value) {
          ASSIGN_OR_RETURN(const uint32_t weight, ReadWeight(value));

@@ -61,9 +61,10 @@ absl::StatusOr<std::vector<Nic>> ListNics(const std::string& runtime_dir) {
                                                 v1::ListDevicesRequest()));
   std::vector<Nic> nics;
   for (const v1::Device& device : listing.devices()) {
-    nics.push_back({.name = device.name(),
-                    .healthy = device.health() == "healthy" && !device.draining(),
-                    .numa_node = device.numa_node()});
+    nics.push_back(
+        {.name = device.name(),
+         .healthy = device.health() == "healthy" && !device.draining() && !listing.host_draining(),
+         .numa_node = device.numa_node()});
   }
   return nics;
 }
@@ -74,6 +75,7 @@ absl::StatusOr<v1::DeclareResponse> Declare(const std::string& runtime_dir, cons
   declaration.set_version(1);
   for (const TenantRecord& record : state.tenants()) {
     *declaration.add_tenants() = Describe(record, state, gpus);
+    if (declaration.tenants().rbegin()->has_fabric()) declaration.set_version(2);
   }
   for (const Allocation& allocation : state.allocations()) {
     v1::DeclaredDirectory& directory = *declaration.add_directories();

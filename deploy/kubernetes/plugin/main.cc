@@ -97,10 +97,6 @@ class Offers {
 
 // Offers each class to the kubelet until SIGTERM or SIGINT. It fails only at the start, and waits
 // out a missing daemon or kubelet. Call it before any thread exists.
-absl::Status RunPlugin(const Options& options);
-
-// Offers each class to the kubelet until SIGTERM or SIGINT. It fails only at the start, and waits
-// out a missing daemon or kubelet. Call it before any thread exists.
 absl::Status RunPlugin(const Options& options) {
   std::signal(SIGPIPE, SIG_IGN);
   sigset_t endings;
@@ -124,6 +120,11 @@ absl::Status RunPlugin(const Options& options) {
     offers.Renew();
   } while (sigtimedwait(&endings, nullptr, &interval) < 0);
   return absl::OkStatus();
+}
+
+absl::Status CheckConfig(const std::string& path) {
+  ASSIGN_OR_RETURN(const std::string text, ReadFile(path));
+  return ParseClasses(text, path).status();
 }
 
 void AddDirectory(CLI::App& app, const char* name, std::string& path, const char* help) {
@@ -158,6 +159,8 @@ void DeclareOptions(CLI::App& app, Options& options) {
       ->type_name("NAMESPACE/NAME");
   AddDuration(app, "--interval", options.interval, "How often to look at pods and health");
   AddDuration(app, "--grace", options.grace, "How long to wait for a pod that may have gone");
+  AddDuration(app, "--health-grace", options.health_grace,
+              "How long slots stay healthy with no daemon");
 }
 
 }  // namespace
@@ -167,9 +170,17 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
   rdmareg::plugin::Options options;
   CLI::App app("Offers rdmaregd to the pods of this Kubernetes node.", "rdmareg-device-plugin");
   rdmareg::plugin::DeclareOptions(app, options);
-  CLI11_PARSE(app, argc, argv);
+  std::string checked;
+  app.add_option("--check-config", checked, "Check this file of classes, and exit")
+      ->type_name("FILE");
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? EXIT_SUCCESS : 2;
+  }
 
-  const absl::Status result = rdmareg::plugin::RunPlugin(options);
+  const absl::Status result =
+      checked.empty() ? rdmareg::plugin::RunPlugin(options) : rdmareg::plugin::CheckConfig(checked);
   if (result.ok()) return EXIT_SUCCESS;
   rdmareg::Log(rdmareg::Severity::kError, "%s", result.message());
   return EXIT_FAILURE;

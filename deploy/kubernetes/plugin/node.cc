@@ -28,7 +28,9 @@ void Node::Refresh() {
   if (served.ok()) served = Publish();
   if (served.ok() && listed.ok()) served = EndGonePods();
   serving_.Note(served);
-  if (served.ok()) return;
+  const auto now = std::chrono::steady_clock::now();
+  if (served.ok()) last_served_ = now;
+  if (absl::FromChrono(now - last_served_) < options_.health_grace) return;
   for (Nic& nic : nics_) nic.healthy = false;
 }
 

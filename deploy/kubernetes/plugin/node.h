@@ -1,6 +1,7 @@
 #ifndef RDMAREG_DEPLOY_KUBERNETES_PLUGIN_NODE_H_
 #define RDMAREG_DEPLOY_KUBERNETES_PLUGIN_NODE_H_
 
+#include <chrono>
 #include <set>
 #include <string>
 #include <utility>
@@ -28,6 +29,7 @@ struct Options {
   std::string own_pod;  // "NAMESPACE/NAME", or empty.
   absl::Duration interval = absl::Seconds(1);
   absl::Duration grace = absl::Seconds(30);
+  absl::Duration health_grace = absl::Seconds(30);
 };
 
 // For a step that is repeated all the time: logs when it starts to fail and when it recovers.
@@ -57,7 +59,8 @@ class Node {
   void SetClasses(const Classes& classes) ABSL_LOCKS_EXCLUDED(mu_);
   // Catches up with the kubelet and the daemon, either of which may be away or have restarted.
   void Refresh() ABSL_LOCKS_EXCLUDED(mu_);
-  // As of the last Refresh. While the daemon is away, they are all unhealthy.
+  // As of the last Refresh. While the daemon is away they keep their health for `health_grace`, and
+  // are then unhealthy: the kubelet rejects a pod for good if it finds no healthy slot.
   std::vector<Nic> nics() const ABSL_LOCKS_EXCLUDED(mu_);
 
   // Learns that no pod has these slots.
@@ -82,6 +85,7 @@ class Node {
   PodTracker pods_ ABSL_GUARDED_BY(mu_);
   GpuHolders gpus_ ABSL_GUARDED_BY(mu_);
   std::vector<Nic> nics_ ABSL_GUARDED_BY(mu_);
+  std::chrono::steady_clock::time_point last_served_ ABSL_GUARDED_BY(mu_);
   std::set<std::string> busy_directories_ ABSL_GUARDED_BY(mu_);
   FailureLog listing_ ABSL_GUARDED_BY(mu_){"list the pods"};
   FailureLog serving_ ABSL_GUARDED_BY(mu_){"serve pods"};

@@ -7,6 +7,7 @@
 
 #include "absl/algorithm/container.h"
 #include "absl/strings/str_cat.h"
+#include "daemon/tenant/policy.h"
 
 namespace rdmareg::plugin {
 
@@ -14,7 +15,10 @@ std::vector<kubelet::Device> SlotsOf(const ResourceClass& offered, const std::ve
   const auto& allowed = offered.terms().devices();
   std::vector<kubelet::Device> slots;
   for (const Nic& nic : nics) {
-    if (!allowed.empty() && !absl::c_linear_search(allowed, nic.name)) continue;
+    const auto matches = [&](const std::string& pattern) {
+      return MatchesPattern(pattern, nic.name);
+    };
+    if (!allowed.empty() && absl::c_none_of(allowed, matches)) continue;
     for (uint32_t number = 0; number < offered.slots_per_nic(); ++number) {
       slots.push_back({absl::StrCat(nic.name, "-", number), nic.healthy, nic.numa_node});
     }

@@ -1,9 +1,11 @@
 """revoke and drain."""
 
+import subprocess
+
 import pytest
 
 from tests.daemon.admin.helpers import RED_AND_BLUE, audit, refused, table
-from tests.support import PAGE, pattern
+from tests.support import OUT, PAGE, pattern
 
 
 def client_holding(daemon, label):
@@ -147,3 +149,39 @@ def test_a_user_can_be_kept_out_before_it_has_connected(daemon, spawn):
     daemon.ctl("drain", "tenant", "uid:1007")
     assert spawn(daemon, uid=1007).run("rdmareg.probe().error.reason") == "draining"
     assert spawn(daemon, uid=1008).run("rdmareg.probe().error") is None
+
+
+def test_drains_outlast_a_restart_until_they_are_undone(start_daemon, connect, buffer):
+    daemon = start_daemon(RED_AND_BLUE, devices=["soft,soft"])
+    daemon.ctl("drain", "device", "soft0")
+    daemon.ctl("drain", "tenant", "red")
+    daemon.restart()
+    with refused("draining", "red"):
+        connect(daemon, "red")
+    with connect(daemon, "blue") as blue:
+        assert blue.register_fd(buffer, 0, PAGE).devices == ["soft1"]
+
+    daemon.ctl("undrain", "device", "soft0")
+    daemon.ctl("undrain", "tenant", "red")
+    daemon.restart()
+    assert connect(daemon, "red").register_fd(buffer, 0, PAGE).devices == ["soft0"]
+
+
+def test_draining_the_host_lets_clients_finish_and_waits_for_the_last(daemon, connect, buffer):
+    client = connect(daemon)
+    impatient = daemon.ctl("drain", "host", "--wait", "1ms", check=False)
+    assert impatient.returncode == 1 and "still has 1 client" in impatient.stderr
+    with refused("draining", "this host"):
+        connect(daemon)
+
+    with subprocess.Popen([OUT / "bin/rdmaregctl", "--runtime-dir", daemon.runtime_dir, "drain",
+                           "host"], stderr=subprocess.PIPE, text=True) as waiting:
+        assert waiting.stderr.readline() == "Waiting for 1 client to leave.\n"
+        assert client.register_fd(buffer, 0, PAGE).valid and waiting.poll() is None
+        client.close()
+    assert waiting.returncode == 0
+
+    daemon.restart()
+    assert "undrain host" in daemon.ctl("status").stdout
+    daemon.ctl("undrain", "host")
+    connect(daemon)

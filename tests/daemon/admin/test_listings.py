@@ -178,7 +178,7 @@ def test_top_fits_a_terminal(start_daemon):
 
 def test_with_no_daemon_it_names_the_socket(tmp_path):
     done = rdmaregctl("--runtime-dir", tmp_path, "status", "--json")
-    assert (done.returncode, done.stdout) == (1, "")
+    assert (done.returncode, json.loads(done.stdout)["error"]["reason"]) == (1, "unavailable")
     assert f"{tmp_path}/admin.sock; start rdmaregd" in done.stderr
 
 

@@ -1,15 +1,18 @@
 """What the configuration file says, as tenants meet it."""
 
 import grp
+import json
 import os
 import pwd
+import re
 import signal
 import subprocess
+import tomllib
 
 import pytest
 
 from tests.daemon.admin.helpers import RED_AND_BLUE, audit, refused, reload, table
-from tests.support import DEADLINE, OUT, PAGE, wait_until
+from tests.support import DEADLINE, OUT, PAGE, ROOT, wait_until
 
 
 def rdmaregd(*args):
@@ -225,3 +228,76 @@ def test_a_bad_file_fails_the_check_and_the_start(tmp_path):
         done = rdmaregd("--config", path, *args)
         assert done.returncode == 1 and rf"{path}:2: \x1b[2J: unknown key" in done.stderr
     assert not (tmp_path / "run").exists()
+
+
+def test_a_removed_tenant_keeps_its_limits(start_daemon, connect):
+    daemon = start_daemon(f"{RED_AND_BLUE}limits.bytes = {PAGE}")
+    red = connect(daemon, "red")
+    assert "under its old limits" in reload(daemon, "")
+    with refused("quota", f"limit of {PAGE}"):
+        red.allocate(2 * PAGE)
+
+
+def test_conf_d_is_read_in_order_and_later_keys_win(start_daemon, connect):
+    daemon = start_daemon(f"{RED_AND_BLUE}limits.names = 1\nlimits.leases = 2")
+    folder = daemon.folder / "conf.d"
+    folder.mkdir()
+    (folder / "20-late.toml").write_text("tenants.red.limits.names = 4")
+    (folder / "10-early.toml").write_text("tenants.red.limits.names = 3\ndefaults.limits.regions=5")
+    for ignored in ("30.toml~", ".#30.toml", "30.toml.dpkg-old"):
+        (folder / ignored).write_text("junk")
+    daemon.ctl("reload")
+    quota = connect(daemon, "red").quota()
+    assert [quota[name].limit for name in ("leases", "names", "regions")] == [2, 4, 5]
+    assert [os.path.basename(path) for path in daemon.json("policy")["files"]] == [
+        "rdmareg.toml", "10-early.toml", "20-late.toml"]
+
+    (folder / "30.toml").write_text("\njunk = 1")
+    assert "conf.d/30.toml:2: junk: unknown key" in daemon.ctl("reload", check=False).stderr
+    if os.geteuid() == 0:
+        os.chown(folder, 1001, 1001)
+        assert "belong to root" in daemon.ctl("reload", check=False).stderr
+
+
+def test_the_printed_policy_has_every_key_and_reads_back_as_itself(start_daemon):
+    sample = re.sub(r"(?m)^#(?=\S)", "", (ROOT / "deploy/rdmareg.toml").read_text())
+    daemon = start_daemon(sample + "[tenants.'a.b']\nusers = 7\nmax_name_ttl = '90.5s'",
+                          args=["--metrics", "off"])
+    assert daemon.status()["metrics_address"] == ""
+    printed = daemon.ctl("policy").stdout
+
+    def keys(table):
+        return {f"{key}.{inner}" if key == "limits" else key for key, value in table.items()
+                for inner in (value if key == "limits" else [None])}
+
+    given, shown = tomllib.loads(sample), tomllib.loads(printed)
+    assert all(keys(given[name]) <= keys(shown[name]) for name in ("host", "defaults"))
+    for name, each in given["tenants"].items():
+        assert keys(each) <= keys(shown["tenants"][name])
+    assert shown["tenants"]["training"]["limits"]["bytes"] == "640GiB"
+    reload(daemon, printed)
+    assert daemon.ctl("policy").stdout == printed
+
+
+def test_policy_says_which_tenant_a_user_or_process_would_get(start_daemon, spawn):
+    daemon = start_daemon(f"""
+        host.admit_unlisted = false
+        tenants.red = {{ groups = [{pwd.getpwnam("nobody").pw_gid}, 3000], limits.names = 3 }}
+    """)
+    process = spawn(daemon, uid=1001, groups=[3000])
+    for subject in (["--user", "nobody"], ["--pid", process.pid]):
+        report = daemon.json("policy", *subject)
+        assert (report["tenant"], report["tables"][0]["settings"]["limits.names"]) == ("red", "3")
+    assert "# Refused: uid 1002 belongs to no" in daemon.ctl("policy", "--user", 1002).stdout
+    assert "no user no-such" in daemon.ctl("policy", "--user", "no-such", check=False).stderr
+
+
+def test_wrong_usage_ends_with_status_2_and_failures_are_json_if_asked(daemon):
+    for args in (["--no-such-flag"], ["--log-level", "loud"], ["--device"], ["--device", ","]):
+        assert rdmaregd(*args).returncode == 2
+    for args, status, reason in [(["revoke", "region", 99], 1, "not_found"),
+                                 (["revoke", "region", "x"], 2, "invalid")]:
+        done = daemon.ctl(*args, "--json", check=False)
+        error = json.loads(done.stdout)["error"]
+        assert (done.returncode, error["reason"]) == (status, reason)
+        assert error["message"] in done.stderr

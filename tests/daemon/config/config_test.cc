@@ -9,7 +9,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "daemon/support/error.h"
 #include "daemon/support/units.h"
+#include "daemon/tenant/accounts.h"
 
 namespace rdmareg {
 namespace {
@@ -20,8 +22,16 @@ std::string Contents(const char* path) {
   return (std::ostringstream() << std::ifstream(path).rdbuf()).str();
 }
 
+// As --check-config does.
+absl::StatusOr<Config> Check(const std::string& text) {
+  ASSIGN_OR_RETURN(Config config, ParseConfig(text, "f"));
+  ResolveAccounts(config.policy);
+  RETURN_IF_ERROR(CheckResolved(config.policy));
+  return config;
+}
+
 Config Parse(const std::string& text) {
-  const absl::StatusOr<Config> config = ParseConfig(text, "f");
+  const absl::StatusOr<Config> config = Check(text);
   EXPECT_EQ(config.status(), absl::OkStatus());
   return config.value_or(Config());
 }
@@ -77,7 +87,7 @@ TEST(ConfigTest, ReadsSharesAndRefusesThoseThatWouldStopATenant) {
       tenants.a = { users = 1, limits.bandwidth = "unlimited" }
       tenants.b = { users = 2, weight = 5 })");
   EXPECT_EQ(config.ring_threads, 2);
-  EXPECT_EQ(config.policy.reader_gids, (std::vector<gid_t>{0, 7}));
+  EXPECT_EQ(config.policy.reader_gids, (std::vector<gid_t>{7, 0}));
   EXPECT_EQ(config.policy.tenants.at(0).policy.weight, 2);
   EXPECT_EQ(config.policy.tenants.at(0).policy.bandwidth, kUnlimited);
   EXPECT_EQ(config.policy.tenants.at(1).policy.weight, 5);
@@ -121,12 +131,12 @@ TEST(UnitsTest, FormatsSizes) {
 
 TEST(ListenAddressTest, NeverListensBeyondLoopbackUnasked) {
   const std::pair<const char*, const char*> cases[] = {
-      {"9747", "127.0.0.1:9747"}, {"localhost:1", "127.0.0.1:1"}, {"0.0.0.0:1", "0.0.0.0:1"}};
+      {"9747", "127.0.0.1:9747"}, {"localhost:1", "127.0.0.1:1"}, {"0.0.0.0:1", "0.0.0.0:1"}, {":1", "0.0.0.0:1"}};
   for (const auto& [text, address] : cases) {
     EXPECT_EQ(ListenAddress::Parse(text).value_or(ListenAddress()).ToString(), address);
   }
   for (const char* text :
-       {"", ":9747", "127.0.0.1", "[::1]:80", "host:80", "65536", "80,81", "80s"}) {
+       {"", ":", "127.0.0.1", "[::1]:80", "host:80", "65536", "80,81", "80s"}) {
     EXPECT_FALSE(ListenAddress::Parse(text).ok()) << text;
   }
 }
@@ -150,7 +160,7 @@ TEST(ConfigTest, EveryExampleInTheSampleIsRead) {
     EXPECT_EQ(config.devices, (std::vector<std::string>{"mlx5_0", "mlx5_1"}));
     EXPECT_EQ(config.metrics.value_or(ListenAddress()).ToString(), "127.0.0.1:9747");
     EXPECT_EQ(config.policy.host[Resource::kHostBytes], 256 * kGiB);
-    ASSERT_EQ(config.policy.tenants.size(), 2);
+    ASSERT_EQ(config.policy.tenants.size(), 3);
 
     const TenantRule& training = config.policy.tenants[0];
     EXPECT_EQ(training.name, "training");
@@ -203,6 +213,31 @@ TEST(ConfigTest, ATenantInheritsWhatItLeavesOutWhereverTheDefaultsAre) {
   EXPECT_EQ(config.policy.defaults.peers.size(), 1);
 }
 
+TEST(ConfigTest, TakesWhatPeopleType) {
+  const Config config = Parse(R"(
+    daemon.devices = ["mlx5_0, mlx5_1", "soft:numa=0,mtu=1024"]
+    [defaults]
+    devices = "mlx5_0,mlx5_1*"
+    peers = "10.0.0.0/8, fd00::/64"
+    traffic_class = 106
+    pkey = ["0x8001", 2]
+    [tenants.jobs]
+    cgroups = ["/sys/fs/cgroup/a/b_*/", "0::/c", "d//e"]
+    devices = ["all"]
+    traffic_class = "any"
+  )");
+  EXPECT_EQ(config.devices, (std::vector<std::string>{"mlx5_0", "mlx5_1", "soft:numa=0,mtu=1024"}));
+  const TenantPolicy& defaults = config.policy.defaults;
+  EXPECT_TRUE(defaults.AllowsDevice("mlx5_0") && defaults.AllowsDevice("mlx5_12"));
+  EXPECT_FALSE(defaults.AllowsDevice("mlx5_2"));
+  EXPECT_EQ(defaults.peers, (std::vector{Net("10.0.0.0/8"), Net("fd00::/64")}));
+  EXPECT_EQ(defaults.traffic_class.allowed, std::vector<uint32_t>{106});
+  EXPECT_EQ(defaults.pkey.allowed, (std::vector<uint32_t>{0x8001, 2}));
+  const TenantRule& jobs = config.policy.tenants.at(0);
+  EXPECT_EQ(jobs.cgroups, (std::vector<std::string>{"/a/b_*", "/c", "/d/e"}));
+  EXPECT_TRUE(jobs.policy.devices.empty() && jobs.policy.traffic_class.allowed.empty());
+}
+
 TEST(ConfigTest, AnErrorGivesLineKeyAndExpectation) {
   const std::pair<const char*, const char*> cases[] = {
       {"[defaults]\n\nlimits.bytes = '1,5G'", "f:3: defaults.limits.bytes: expected a size"},
@@ -215,7 +250,11 @@ TEST(ConfigTest, AnErrorGivesLineKeyAndExpectation) {
       {"defaults.devices = []", R"(expected at least one entry, or "any")"},
       {"defaults.devices = ['']", "expected text"},
       {"defaults.service_level.default = 16", "from 0 to 15, not 16"},
-      {"defaults.pkey = 1", "defaults.pkey: expected a table"},
+      {"defaults.pkey = 65536", "defaults.pkey: expected a whole number from 0 to 65535"},
+      {"tenants.a.cgroups = '/a/**'", "a * stays within one level"},
+      {"tenants.a.cgroups = '/'", "expected a path such as"},
+      {"tenants.a = {cgroups = '/a', directory = true}", "not both"},
+      {"tenants.a = {users = 1, keep_names = true}", "needs `cgroups`"},
       {"defaults.max_name_ttl = '1 month'", "expected a duration"},
       {"daemon.log_level = 'loud'", R"(expected "debug", "info")"},
       {"daemon.metrics = true", R"(expected "off", a port)"},
@@ -246,7 +285,7 @@ TEST(ConfigTest, AnErrorGivesLineKeyAndExpectation) {
       {"\xff\xfev", "not UTF-16"},
   };
   for (const auto& [text, expected] : cases) {
-    const absl::Status error = ParseConfig(text, "f").status();
+    const absl::Status error = Check(text).status();
     EXPECT_TRUE(absl::StrContains(error.message(), expected)) << text << "\n" << error;
   }
 }

@@ -21,7 +21,9 @@ def declare(daemon, tenants=(), directories=(), version=1):
 
 @pytest.mark.parametrize("declaration, reason, message", [
     ({"version": 0}, "version", "has version 0"),
-    ({"version": 2}, "version", "has version 2"),
+    ({"version": 3}, "version", "has version 3"),
+    ({"tenants": [{**RED, "fabric": {"peers": {"allowed": ["x"]}}}]}, "invalid", "a subnet"),
+    ({"tenants": [{**RED, "fabric": {"pkey": {"preset": 1 << 16}}}]}, "invalid", "0 to 65535"),
     ({"tenants": [{"name": "red"}]}, "invalid", "cannot declare tenant red"),
     ({"tenants": [{"name": "uid:0"}]}, "invalid", "cannot declare tenant uid:0"),
     ({"tenants": [{"name": "a:\n"}]}, "invalid", "plain text"),

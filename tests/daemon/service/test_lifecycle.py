@@ -1,9 +1,13 @@
 """Starting, stopping, and what happens when a device or the driver fails."""
 
 import os
+import re
+import resource
+import shutil
 import signal
 import stat
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -140,3 +144,47 @@ def test_a_client_that_knows_no_placement_loss_loses_the_whole_lease(start_daemo
         assert [(e.kind, e.id, e.device) for e in taken.events if e.id] == [
             (kind, lease.id, "soft0")]
         assert taken.generation == 1
+
+
+def test_told_to_wait_it_starts_with_no_nic(start_daemon, connect, buffer, tmp_path):
+    (tmp_path / "removed").touch()
+    daemon = start_daemon(devices=[f"soft:faults={tmp_path}"], args=["--wait-for-devices"])
+    assert "waiting for a NIC" in daemon.ctl("doctor", check=False).stdout
+    (tmp_path / "removed").unlink()
+    daemon.wait_for(devices=1)
+    assert connect(daemon).register(buffer, 0, PAGE).length == PAGE
+    daemon.restart()  # So that the NIC's descriptors do not look like a leak.
+
+
+def test_status_says_when_the_program_has_been_replaced(daemon, tmp_path):
+    daemon.stop()
+    program = daemon._command[0] = shutil.copy(daemon._command[0], tmp_path)
+    daemon.start()
+    assert not daemon.status()["binary_replaced"]
+    os.replace(shutil.copy(program, tmp_path / "new"), program)
+    assert "waiting for a restart" in daemon.ctl("status").stdout
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root has capabilities to drop")
+def test_root_keeps_only_the_capabilities_that_it_needs(start_daemon):
+    def capabilities():
+        return {int(mask, 16) for status in Path(f"/proc/{daemon.pid}/task").glob("*/status")
+                for mask in re.findall(r"Cap(?:Prm|Eff):\t(\w+)", status.read_text())}
+
+    dac_override, ipc_lock = 1 << 1, 1 << 14
+    daemon = start_daemon(
+        "", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_MEMLOCK, (0, 0)))
+    assert capabilities() == {ipc_lock}
+    os.chown(daemon.config_path, 1001, 1001)
+    daemon.config_path.chmod(0o600)
+    daemon.restart()
+    assert capabilities() == {ipc_lock | dac_override}
+    daemon.ctl("reload")
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can label a file without SELinux")
+def test_the_tenants_directory_gets_its_selinux_context(start_daemon):
+    context = "system_u:object_r:container_file_t:s0"
+    daemon = start_daemon(args=["--tenant-label", context])
+    label = os.getxattr(daemon.runtime_dir / "tenants", "security.selinux")
+    assert label == f"{context}\0".encode()

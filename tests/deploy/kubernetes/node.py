@@ -131,7 +131,7 @@ class Node:
             else volume for volume in spec["volumes"]]
         self._create("kube-system", "rdmareg", spec)
 
-    def run(self, namespace, name, resource, init=False):
+    def run(self, namespace, name, resource, init=False, meanwhile=lambda: None):
         """Starts a pod with no privilege that requests the resource, and returns its Workload."""
         folder = public_folder()
         (folder / "main.py").write_text(
@@ -163,6 +163,7 @@ class Node:
                             for each, path in mounts.items()],
                 "terminationGracePeriodSeconds": 1,
             })
+            meanwhile()
             listener.settimeout(PATIENCE)
             return Workload(name, listener.accept()[0])
 

@@ -7,14 +7,14 @@ from tests.support import DEADLINE, OUT, public_folder, wait_until
 
 
 class Plugin:
-    def __init__(self, daemon, kubelet, config=None, args=()):
+    def __init__(self, daemon, kubelet, config=None, args=(), health_grace="1ms"):
         self._folder = public_folder()
         self.config_path = self._folder / "classes.toml"
         self.state_path = self._folder / "state/state.json"
         self.command = [
             OUT / "bin/rdmareg-device-plugin", f"--runtime-dir={daemon.runtime_dir}",
             f"--kubelet-dir={kubelet.root}", f"--state-dir={self.state_path.parent}",
-            "--interval=50ms", *args]
+            "--interval=50ms", f"--health-grace={health_grace}", *args]
         if config is not None:
             self.configure(config)
             self.command.append(f"--config={self.config_path}")

@@ -23,10 +23,18 @@ EVERYTHING = {
         "plain": {},
         "inference": {
             "scope": "namespace", "slotsPerNic": 8, "devices": ["soft0"], "maxNameTtl": "30m",
-            "keepGpuNames": True, "limits": {"bytes": 2 << 40, "hostBytes": "16Mi", "names": 9}},
+            "keepGpuNames": True, "limits": {"bytes": 2 << 40, "hostBytes": "16M", "names": 9},
+            "peers": ["10.1.0.0/16"], "trafficClass": 106,
+            "pkey": {"default": 0xffff, "allowed": ["0x8001"]}},
     },
     "daemon": {"config": '[host]\nadmit_unlisted = false  # "é"\n', "devices": ["soft"],
-               "metrics": 9747},
+               "metrics": ":9747", "tenantLabel": "system_u:object_r:container_file_t:s0",
+               "env": [{"name": "A", "value": "b"}], "seLinuxOptions": {"type": "spc_t"},
+               "extraVolumeMounts": [{"name": "extra", "mountPath": "/extra"}]},
+    "plugin": {"env": [{"name": "C", "value": "d"}],
+               "extraVolumeMounts": [{"name": "extra", "mountPath": "/more"}]},
+    "extraVolumes": [{"name": "extra", "emptyDir": {}}],
+    "serviceAccount": {"create": True},
     "paths": {"runtime": "/var/run/rdma reg"},
     "imagePullSecrets": [{"name": "registry"}],
     "nodeSelector": {"example.com/rdma": "true"},
@@ -72,6 +80,8 @@ def test_host_mode_has_no_daemon_and_no_privileged_container():
     ({"classes": {"a": {"scope": "node"}}}, "scope"),
     ({"classes": {"a": {"limits": {"byte": 1}}}}, "byte"),
     ({"classes": {"a": {"keepGpuNames": True}}}, "scope"),
+    ({"classes": {"a": {"pkey": {"defaults": 1}}}}, "defaults"),
+    ({"podMonitor": {"enabled": True}, "daemon": {"metrics": 9747}}, "Prometheus can reach"),
 ])
 def test_bad_values_are_refused(values, named):
     done = helm("template", CHART, values=values)
@@ -89,6 +99,54 @@ def test_our_programs_take_the_rendered_files(start_daemon, start_plugin, kubele
     assert client.describe().tenant == "k8s:inference/red"
     assert [client.quota()[name].limit for name in ("bytes", "host_bytes", "names")] == [
         2 << 40, 16 << 20, 9]
+
+    import rdmareg
+
+    endpoint = client.endpoint(traffic_class=106)
+    for forbidden, words in [(lambda: client.endpoint(traffic_class=0), "one of 106"),
+                             (lambda: client.endpoint(pkey=0x8002), "one of 32769"),
+                             (lambda: endpoint.connect(client.endpoint().address), "10.1.0.0/16")]:
+        with pytest.raises(rdmareg.Error, match=words):
+            forbidden()
+
+
+def test_a_clusters_own_additions_reach_the_pod():
+    objects = render(**EVERYTHING, podMonitor={"enabled": True, "labels": {"release": "metrics"}})
+    pod = objects["DaemonSet"]["spec"]["template"]
+    daemon, plugin = containers(objects["DaemonSet"]).values()
+    assert pod["spec"]["serviceAccountName"] == objects["ServiceAccount"]["metadata"]["name"]
+    assert pod["spec"]["volumes"][-1:] == EVERYTHING["extraVolumes"]
+    for container in (daemon, plugin):
+        given = EVERYTHING[container["name"]]
+        assert container["env"][-1:] == given["env"]
+        assert container["volumeMounts"][-1:] == given["extraVolumeMounts"]
+        assert container["securityContext"]["seLinuxOptions"] == {"type": "spc_t"}
+
+    monitor = objects["PodMonitor"]
+    assert monitor["metadata"]["labels"]["release"] == "metrics"
+    assert monitor["spec"]["selector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
+    assert daemon["ports"] == [
+        {"name": monitor["spec"]["podMetricsEndpoints"][0]["port"], "containerPort": 9747}]
+
+
+@pytest.mark.parametrize("values, complaint", [
+    (EVERYTHING, ""),
+    ({"daemon": {"config": "defaults.limits.byte = 1"}}, "did you mean `bytes`?"),
+    ({"classes": {"a": {"peers": "10.1.0.0/33"}}}, "expected a subnet"),
+])
+def test_the_check_before_an_upgrade_fails_for_a_bad_file(tmp_path, values, complaint):
+    job = render(**values)["Job"]
+    assert job["metadata"]["annotations"]["helm.sh/hook"] == "pre-upgrade"
+    pod = job["spec"]["template"]
+    for item in pod["spec"]["volumes"][0]["downwardAPI"]["items"]:
+        key = item["fieldRef"]["fieldPath"].split("'")[1]
+        (tmp_path / item["path"]).write_text(pod["metadata"]["annotations"][key])
+    runs = [subprocess.run([OUT / each["command"][0].removeprefix("/usr/"),
+                            each["args"][0].replace("/check/", f"{tmp_path}/")],
+                           capture_output=True, text=True, timeout=DEADLINE)
+            for each in containers(job).values()]
+    failures = [done.stderr for done in runs if done.returncode != 0]
+    assert [complaint in each for each in failures] == ([True] if complaint else []), failures
 
 
 def test_our_programs_know_the_rendered_flags():
@@ -180,11 +238,20 @@ def test_an_api_server_accepts_every_field(api_server, mode):
     assert status == 400 and "readOnlyRoot" in answer["message"]
 
 
+def test_an_api_server_accepts_the_check(api_server):
+    status, answer = api_server.call(
+        "/apis/batch/v1/namespaces/kube-system/jobs?dryRun=All&fieldValidation=Strict",
+        render(**EVERYTHING)["Job"])
+    assert status == 201, answer
+
+
 def test_helm_installs_and_upgrades_it(api_server):
     for values, expected in [({}, ["daemon", "plugin"]), (EVERYTHING, ["daemon", "plugin"]),
                              ({"mode": "host"}, ["plugin"])]:
         done = helm("upgrade", "--install", "rdmareg", CHART, "--namespace=kube-system",
+                    "--set=checkConfig=false",  # There is no node to run it.
                     values=values, kubeconfig=api_server.kubeconfig)
         assert done.returncode == 0, done.stderr
+        assert ("hostBytes is 16M, which" in done.stdout) == (values is EVERYTHING)
         assert list(containers(api_server.call(DAEMON_SETS + "/rdmareg")[1])) == expected
     assert "rdmareg.io/default: 1" in done.stdout

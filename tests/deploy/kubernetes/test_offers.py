@@ -64,10 +64,21 @@ def test_health_follows_the_daemon_and_a_drain(daemon, plugin, kubelet):
     daemon.start()
     kubelet.wait_for_capacity(64)
 
-    daemon.ctl("drain", "device", "soft0")
-    kubelet.wait_for_capacity(0)
-    daemon.ctl("undrain", "device", "soft0")
+    for target in (["device", "soft0"], ["host"]):
+        daemon.ctl("drain", *target)
+        kubelet.wait_for_capacity(0)
+        daemon.ctl("undrain", *target)
+        kubelet.wait_for_capacity(64)
+
+
+def test_slots_stay_healthy_through_a_short_absence_of_the_daemon(daemon, start_plugin, kubelet):
+    plugin = start_plugin(daemon, 'classes.default.devices = "mlx5_*,soft*"', health_grace="1h")
     kubelet.wait_for_capacity(64)
+    daemon.kill()
+    plugin.wait_for_log("cannot serve pods")
+    kubelet.let_plugin_look(rounds=3)
+    assert len(kubelet.healthy()) == 64
+    daemon.start()
 
 
 def test_it_waits_for_a_daemon_and_a_kubelet_that_start_later(daemon, start_plugin, kubelet):

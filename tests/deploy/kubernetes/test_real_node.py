@@ -135,3 +135,22 @@ def test_the_plugin_alone_serves_the_hosts_daemon(node, daemon, peer):
     node.wait_until(lambda: not tenants(daemon), "the tenant to go")
     node.delete("rdmareg")
     node.wait_for_capacity(0)
+
+
+def test_a_pod_that_arrives_while_the_daemon_is_away_waits_for_it(node, daemon):
+    node.install(mode="host", classes=CLASSES,
+                 paths={"runtime": str(daemon.runtime_dir), "state": str(daemon.folder / "state")})
+    node.wait_for_capacity(4)
+    daemon.kill()
+    node.wait_until(lambda: f"no daemon listens on {daemon.runtime_dir}" in node.logs(),
+                    "the plugin to miss the daemon")
+
+    def start_daemon_once_admitted():
+        node.wait_for_admitted(1)
+        daemon.start()
+
+    register(node.run("red", "patient", RESOURCE, meanwhile=start_daemon_once_admitted))
+    node.delete("patient")
+    node.wait_until(lambda: not tenants(daemon), "the tenant to go")
+    node.delete("rdmareg")
+    node.wait_for_capacity(0)

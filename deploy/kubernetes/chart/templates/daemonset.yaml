@@ -21,17 +21,13 @@ spec:
       annotations: {{ toJson . }}
       {{- end }}
     spec:
-      # Neither program talks to the API server.
-      automountServiceAccountToken: false
-      enableServiceLinks: false
+      {{- include "rdmareg.placement" . | nindent 6 }}
+      {{- with include "rdmareg.serviceAccount" . }}
+      serviceAccountName: {{ quote . }}
+      {{- end }}
       {{- if $sidecar }}
       # A RoCE port's addresses are those of the node's interfaces.
       hostNetwork: true
-      {{- end }}
-      {{- range $key := list "priorityClassName" "imagePullSecrets" "nodeSelector" "affinity" "tolerations" }}
-      {{- with get $.Values $key }}
-      {{ $key }}: {{ toJson . }}
-      {{- end }}
       {{- end }}
       containers:
         {{- if $sidecar }}
@@ -40,15 +36,30 @@ spec:
           command: [/usr/bin/rdmaregd]
           args:
             - --config=/etc/rdmareg/rdmareg.toml
+            - --wait-for-devices
             {{- range .Values.daemon.devices }}
             - {{ print "--device=" . | quote }}
             {{- end }}
             {{- with .Values.daemon.metrics }}
             - {{ print "--metrics=" . | quote }}
             {{- end }}
+            {{- with .Values.daemon.tenantLabel }}
+            - {{ print "--tenant-label=" . | quote }}
+            {{- end }}
+          {{- with .Values.daemon.env }}
+          env: {{ toJson . }}
+          {{- end }}
+          {{- if (.Values.podMonitor | default dict).enabled }}
+          ports:
+            - {name: metrics, containerPort: {{ regexFind "[0-9]+$" (toString .Values.daemon.metrics) }}}
+          {{- end }}
           securityContext:
-            # Kubernetes has no narrower way to let a container open the node's devices.
+            # Kubernetes has no narrower way to let a container open the node's devices. The daemon
+            # drops the capabilities before it opens one.
             privileged: true
+            {{- with .Values.daemon.seLinuxOptions }}
+            seLinuxOptions: {{ toJson . }}
+            {{- end }}
             readOnlyRootFilesystem: true
           # Patient, since a restart ends every key on the node.
           livenessProbe:
@@ -63,6 +74,9 @@ spec:
             - {name: runtime, mountPath: /run/rdmareg}
             # Without it, a NIC that appears later would have no device node here.
             - {name: infiniband, mountPath: /dev/infiniband}
+            {{- range .Values.daemon.extraVolumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
         {{- end }}
         - name: plugin
           {{- include "rdmareg.image" . | nindent 10 }}
@@ -74,7 +88,13 @@ spec:
           env:
             - {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+            {{- range .Values.plugin.env }}
+            - {{ toJson . }}
+            {{- end }}
           securityContext:
+            {{- with .Values.plugin.seLinuxOptions }}
+            seLinuxOptions: {{ toJson . }}
+            {{- end }}
             runAsUser: 0  # The kubelet's sockets are root's.
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -91,6 +111,9 @@ spec:
             - {name: state, mountPath: /var/lib/rdmareg-device-plugin}
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
             - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+            {{- range .Values.plugin.extraVolumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
       volumes:
         - name: config
           configMap: {name: {{ include "rdmareg.name" . }}}
@@ -107,4 +130,7 @@ spec:
         {{- if $sidecar }}
         - name: infiniband
           hostPath: {path: /dev/infiniband, type: DirectoryOrCreate}
+        {{- end }}
+        {{- range .Values.extraVolumes }}
+        - {{ toJson . }}
         {{- end }}
