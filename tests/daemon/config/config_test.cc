@@ -130,13 +130,14 @@ TEST(UnitsTest, FormatsSizes) {
 }
 
 TEST(ListenAddressTest, NeverListensBeyondLoopbackUnasked) {
-  const std::pair<const char*, const char*> cases[] = {
-      {"9747", "127.0.0.1:9747"}, {"localhost:1", "127.0.0.1:1"}, {"0.0.0.0:1", "0.0.0.0:1"}, {":1", "0.0.0.0:1"}};
+  const std::pair<const char*, const char*> cases[] = {{"9747", "127.0.0.1:9747"},
+                                                       {"localhost:1", "127.0.0.1:1"},
+                                                       {"0.0.0.0:1", "0.0.0.0:1"},
+                                                       {":1", "0.0.0.0:1"}};
   for (const auto& [text, address] : cases) {
     EXPECT_EQ(ListenAddress::Parse(text).value_or(ListenAddress()).ToString(), address);
   }
-  for (const char* text :
-       {"", ":", "127.0.0.1", "[::1]:80", "host:80", "65536", "80,81", "80s"}) {
+  for (const char* text : {"", ":", "127.0.0.1", "[::1]:80", "host:80", "65536", "80,81", "80s"}) {
     EXPECT_FALSE(ListenAddress::Parse(text).ok()) << text;
   }
 }
