@@ -152,6 +152,7 @@ class Daemon {
     // NOLINTNEXTLINE(modernize-make-unique): it cannot make an aggregate in clang 14.
     host_.reset(new Host{epoch, absl::Now(), *loop_, *liveness_, *devices_,
                          Tenants(config.policy, *loop_, name_store_)});
+    host_->topology.Override(config.default_devices);
     devices_->Start([this](const DeviceEvent& event) { HandleDeviceEvent(*host_, event); });
 
     Router router;

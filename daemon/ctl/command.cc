@@ -107,6 +107,7 @@ int RunCommandLine(int argc, char** argv, const std::function<void(Command)>& de
     return 2;
   }
 
+  context.timeout_given = app.count("--timeout") > 0;
   const absl::Status result = action(context);
   const bool written = std::fflush(stdout) == 0 && std::ferror(stdout) == 0;
   if (!result.ok()) return Fail(result, context.json, 1);

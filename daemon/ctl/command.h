@@ -23,6 +23,7 @@ struct Context {
   std::string runtime_dir = proto::kDefaultRuntimeDirectory;
   bool json = false;
   absl::Duration timeout = absl::Seconds(60);  // For each call to the daemon.
+  bool timeout_given = false;
 };
 
 // A failure is printed, and makes the exit status 1.

@@ -48,6 +48,21 @@ inline std::string ClientDirectory(const Context& context) {
   return context.runtime_dir + "/client";
 }
 
+// Open to root and the daemon's user, whatever the policy.
+inline std::string OperatorDirectory(const Context& context) {
+  return context.runtime_dir + "/operator/client";
+}
+
+using OwnedClient = Owned<rdmareg_client, rdmareg_close>;
+
+inline absl::Status ConnectTo(const std::string& directory, const Context& context,
+                              OwnedClient& client) {
+  const rdmareg_connect_options options{.size = sizeof options,
+                                        .directory = directory.c_str(),
+                                        .timeout_ms = Milliseconds(context.timeout)};
+  return Obtain(client, rdmareg_connect, &options);
+}
+
 using HostReport = Owned<const rdmareg_host, rdmareg_host_free>;
 
 inline absl::StatusOr<HostReport> ProbeHost(const Context& context) {

@@ -19,20 +19,46 @@ struct Nic {
   int numa_node;
 };
 
-// The daemon's, since those are what it chooses from. With no daemon, the host's.
-std::vector<Nic> ListNics(const Context& context) {
-  std::vector<Nic> nics;
-  if (const auto host = ProbeHost(context); host.ok() && (*host)->daemon != nullptr) {
-    for (const rdmareg_device* device : DevicesOf(*(*host)->daemon)) {
+// The host as the daemon sees it or, if there is none, as it would.
+class View {
+ public:
+  explicit View(const Context& context) {
+    if (!ConnectTo(ClientDirectory(context), context, client_).ok() &&
+        !ConnectTo(OperatorDirectory(context), context, client_).ok()) {
+      devices_ = VerbsSource({}).Scan().devices;
+      return;
+    }
+    // The daemon has left a copy of its description, if it was given one.
+    const std::string description = context.runtime_dir + "/topology.xml";
+    unsetenv("HWLOC_XMLFILE");  // NOLINT(concurrency-mt-unsafe)
+    if (Exists(description)) topology_ = std::make_unique<Topology>(description);
+  }
+
+  const Topology& topology() const { return *topology_; }
+
+  // The default for the GPU at `near` comes first.
+  absl::StatusOr<std::vector<Nic>> List(const std::string& near) const {
+    std::vector<Nic> nics;
+    if (!client_) {
+      RETURN_IF_ERROR(Topology::CheckEnvironment());
+      for (const auto& device : topology_->Nearest(near, devices_)) {
+        nics.push_back({device->name(), device->caps().pci_address, device->caps().numa_node});
+      }
+      return nics;
+    }
+    Owned<const rdmareg_description, rdmareg_description_free> daemon;
+    RETURN_IF_ERROR(Obtain(daemon, rdmareg_describe, client_.get(), near.c_str()));
+    for (const rdmareg_device* device : DevicesOf(*daemon)) {
       nics.push_back({device->name, device->pci_address, device->numa_node});
     }
     return nics;
   }
-  for (const auto& device : VerbsSource({}).Scan().devices) {
-    nics.push_back({device->name(), device->caps().pci_address, device->caps().numa_node});
-  }
-  return nics;
-}
+
+ private:
+  OwnedClient client_;
+  DeviceList devices_;
+  std::unique_ptr<Topology> topology_ = std::make_unique<Topology>();
+};
 
 absl::StatusOr<Json> LinksOf(int gpu, int count) {
   Json links = Json::array();
@@ -48,12 +74,11 @@ absl::StatusOr<Json> LinksOf(int gpu, int count) {
 
 absl::StatusOr<Json> Survey(const Context& context) {
   ASSIGN_OR_RETURN(const std::vector<rdmareg_gpu_info> gpus, ListGpus());
-  const std::vector<Nic> nics = ListNics(context);
-  const Topology topology;
+  const View view(context);
+  const Topology& topology = view.topology();
+  ASSIGN_OR_RETURN(const std::vector<Nic> nics, view.List(""));
   Json survey = {{"nics", Json::array()}, {"gpus", Json::array()}};
-  std::vector<std::string> addresses;
   for (const Nic& nic : nics) {
-    addresses.push_back(nic.pci_address);
     const int node = nic.numa_node >= 0 ? nic.numa_node : topology.NumaNode(nic.pci_address);
     survey["nics"].push_back(
         {{"name", nic.name}, {"pci_address", nic.pci_address}, {"numa_node", node}});
@@ -66,13 +91,14 @@ absl::StatusOr<Json> Survey(const Context& context) {
     for (const Nic& nic : nics) {
       distances[nic.name] = NameOf(topology.Between(address, nic.pci_address));
     }
+    ASSIGN_OR_RETURN(const std::vector<Nic> ranked, view.List(address));
     ASSIGN_OR_RETURN(const Json links, LinksOf(index, count));
     survey["gpus"].push_back({
         {"gpu", index},
         {"name", std::string(gpus[index].name)},
         {"pci_address", address},
         {"numa_node", topology.NumaNode(address)},
-        {"nearest_nic", nics.empty() ? "" : nics[topology.Rank(address, addresses).front()].name},
+        {"nearest_nic", ranked.empty() ? "" : ranked.front().name},
         {"distances", distances},
         {"peers", links},
     });
@@ -86,7 +112,8 @@ constexpr char kDistanceLegend[] = R"(
   switches     several PCIe switches
   host_bridge  a host bridge
   node         the link between host bridges of one NUMA node
-  system       the link between NUMA nodes
+  package      the link between NUMA nodes of one socket
+  system       the link between sockets
 )";
 
 std::string Render(const Json& survey) {

@@ -9,6 +9,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "daemon/device/soft/soft_source.h"
+#include "daemon/device/topology.h"
 #include "daemon/device/verbs/verbs_source.h"
 #include "daemon/support/error.h"
 
@@ -16,6 +17,7 @@ namespace rdmareg {
 
 absl::StatusOr<std::unique_ptr<DeviceSet>> DeviceSet::Open(const std::vector<std::string>& names,
                                                            bool may_be_empty) {
+  RETURN_IF_ERROR(Topology::CheckEnvironment());
   std::vector<std::string> nics;
   std::vector<SoftOptions> softs;
   for (const std::string& name : names) {

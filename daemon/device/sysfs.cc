@@ -10,6 +10,9 @@
 #include <cstdlib>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
 #include "base/unique_fd.h"
 
 namespace rdmareg {
@@ -53,5 +56,23 @@ std::vector<std::string> ListDirectory(const std::string& path) {
 }
 
 bool Exists(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
+
+std::string PciAddress(uint32_t domain, uint32_t bus, uint32_t device, uint32_t function) {
+  return absl::StrFormat("%04x:%02x:%02x.%x", domain, bus, device, function);
+}
+
+std::optional<std::string> CanonicalPciAddress(std::string_view text) {
+  std::vector<uint32_t> n;
+  for (const absl::string_view part :
+       absl::StrSplit(absl::string_view(text.data(), text.size()), absl::ByAnyChar(":."))) {
+    if (!std::all_of(part.begin(), part.end(), absl::ascii_isxdigit) ||
+        !absl::SimpleHexAtoi(part, &n.emplace_back())) {
+      return std::nullopt;
+    }
+  }
+  if (n.size() == 3) n.insert(n.begin(), 0);
+  if (n.size() != 4 || n[1] > 0xff || n[2] > 0x1f || n[3] > 7) return std::nullopt;
+  return PciAddress(n[0], n[1], n[2], n[3]);
+}
 
 }  // namespace rdmareg

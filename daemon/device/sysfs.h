@@ -2,8 +2,10 @@
 #ifndef RDMAREG_DAEMON_DEVICE_SYSFS_H_
 #define RDMAREG_DAEMON_DEVICE_SYSFS_H_
 
+#include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace rdmareg {
@@ -20,6 +22,10 @@ std::string LinkName(const std::string& path);
 std::vector<std::string> ListDirectory(const std::string& path);
 
 bool Exists(const std::string& path);
+
+std::string PciAddress(uint32_t domain, uint32_t bus, uint32_t device, uint32_t function);
+// "0000:3b:00.0" from any usual spelling, such as CUDA's "00000000:3B:00.0" or "3b:00.0".
+std::optional<std::string> CanonicalPciAddress(std::string_view text);
 
 }  // namespace rdmareg
 

@@ -2,6 +2,8 @@
 #ifndef RDMAREG_DAEMON_DEVICE_TOPOLOGY_H_
 #define RDMAREG_DAEMON_DEVICE_TOPOLOGY_H_
 
+#include <sched.h>
+
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -12,6 +14,7 @@
 
 #include "absl/base/call_once.h"
 #include "daemon/device/device.h"
+#include "daemon/device/sysfs.h"
 
 namespace rdmareg {
 
@@ -21,14 +24,12 @@ enum class Distance : uint8_t {
   kSwitches,    // Several, but no host bridge.
   kHostBridge,  // One host bridge.
   kNode,        // The link between host bridges of one NUMA node.
-  kSystem,      // The link between NUMA nodes.
+  kPackage,     // The link between NUMA nodes of one socket.
+  kSystem,      // The link between sockets.
   kUnknown,
 };
 
 const char* NameOf(Distance distance);  // "switch", "switches", "host_bridge", "node", ...
-
-// "0000:3b:00.0" from any usual spelling, such as CUDA's "00000000:3B:00.0" or "3b:00.0".
-std::optional<std::string> CanonicalPciAddress(std::string_view text);
 
 // Thread-safe. The first question that needs it runs hwloc's discovery, which reads sysfs for some
 // tens of milliseconds. Only a small table is kept, and later questions touch only memory.
@@ -37,15 +38,27 @@ class Topology {
   // Of this host, or of the one that an hwloc XML file describes.
   explicit Topology(std::string xml_path = "") : xml_path_(std::move(xml_path)) {}
 
+  // Fails if $HWLOC_XMLFILE names a file that hwloc cannot use, which it would ignore in silence.
+  static absl::Status CheckEnvironment();
+
+  // Copies that file to `path`, for rdmaregctl. With no such file, it removes any earlier copy.
+  static void CopyDescription(const std::string& path);
+
+  // The operator's own choices of a NIC's name, by a GPU's PCI address or by "host". Call it before
+  // any other thread has this object.
+  void Override(std::map<std::string, std::string> choices) { overrides_ = std::move(choices); }
+
   Distance Between(std::string_view pci_address, std::string_view other) const;
   int NumaNode(std::string_view pci_address) const;  // -1 if unknown.
 
-  // `devices`, nearest to `pci_address` first. GPUs that are equally near to several NICs get
-  // different first choices. With one device or no address, nothing is discovered or reordered.
-  DeviceList Nearest(std::string_view pci_address, DeviceList devices) const;
-  // The same for NICs that are known by their addresses. Returns indices into `nics`.
-  std::vector<size_t> Rank(std::string_view pci_address,
-                           const std::vector<std::string>& nics) const;
+  // The node that has all of these CPUs, or -1.
+  int NumaNode(const cpu_set_t& cpus) const;
+
+  // `devices`, best first for the GPU at `pci_address` or, if that is unknown, for host memory on
+  // `numa_node`. A NIC of less than half the best speed comes last. The others go by distance, then
+  // speed, then InfiniBand before Ethernet. GPUs with several equal NICs get different first
+  // choices. An override beats all that. With one device, nothing is discovered.
+  DeviceList Nearest(std::string_view pci_address, DeviceList devices, int numa_node = -1) const;
 
  private:
   struct Place {
@@ -54,13 +67,23 @@ class Topology {
     uint32_t model = 0;  // Vendor and device id.
   };
 
+  struct Node {
+    uint64_t package = 0;
+    cpu_set_t cpus{};
+  };
+
   void Load() const;
+  DeviceList Rank(std::string_view pci_address, DeviceList devices, int numa_node) const;
   const Place* Find(std::string_view pci_address) const;
-  static Distance Between(const Place* a, const Place* b);
+  Distance Between(const Place* a, const Place* b) const;
+  Distance BetweenNodes(int a, int b) const;
 
   const std::string xml_path_;
+  std::map<std::string, std::string> overrides_;
   mutable absl::once_flag loaded_;
-  mutable std::map<std::string, Place> places_;  // Constant once loaded.
+  // Constant once loaded.
+  mutable std::map<std::string, Place> places_;
+  mutable std::map<int, Node> nodes_;
 };
 
 }  // namespace rdmareg

@@ -21,6 +21,7 @@ struct BufferWindow {
   Charge charge;
   Mapping mapping;
   uint64_t offset = 0;
+  bool is_private = false;  // An old kernel then pins copies of the file's pages.
 };
 
 class Buffer : public std::enable_shared_from_this<Buffer> {
@@ -42,11 +43,11 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
     backing.length_ = length;
     if (!host_) return backing;
 
-    RETURN_IF_ERROR(ChargeHostBytes(source, backing));
     backing.window_ = FindWindow(offset, length, writable);
     if (!backing.window_) {
       ASSIGN_OR_RETURN(backing.window_, MapWindow(source, offset, length, writable));
     }
+    RETURN_IF_ERROR(ChargeHostBytes(source, backing));
     return backing;
   }
 
@@ -91,7 +92,8 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
   absl::Status ChargeHostBytes(const Source& source, Backing& backing) {
     const auto [begin, end] = PagesOf(backing);
     Quota& quota = table_.quota_;
-    backing.pages_ = FindPages(begin, end);
+    const bool shareable = table_.share_charges_ && !backing.window_->is_private;
+    if (shareable) backing.pages_ = FindPages(begin, end);
     if (backing.pages_ && !backing.pages_->Intact(begin, end)) backing.pages_.reset();
     absl::StatusOr<Charge> charge = quota.Reserve(Resource::kHostBytes, end - begin);
     if (!charge.ok() && backing.pages_) {
@@ -99,7 +101,7 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
       charge = quota.Reserve(Resource::kHostBytes, backing.pages_->Unpaid(begin, end));
     }
     ASSIGN_OR_RETURN(backing.host_bytes_, std::move(charge));
-    if (backing.pages_ || !table_.share_charges_ || end - begin < kLeastWatchedBytes) {
+    if (backing.pages_ || !shareable || end - begin < kLeastWatchedBytes) {
       return absl::OkStatus();
     }
     backing.pages_ = SharedPages::Watch(source.fd, begin, end, quota);
@@ -178,7 +180,8 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
     window->mapping = map(MAP_SHARED);
     // Before Linux 6.7 a write seal forbids even a read-only shared mapping. Such a file cannot
     // change, so a private one shows the same pages.
-    if (!window->mapping && errno == EPERM && !writable) window->mapping = map(MAP_PRIVATE);
+    window->is_private = !window->mapping && errno == EPERM && !writable;
+    if (window->is_private) window->mapping = map(MAP_PRIVATE);
     if (!window->mapping) {
       const int error = errno;
       return SystemError(Reason::kDescriptor, error, "cannot map the memfd");

@@ -39,8 +39,8 @@ Region::Region(const RegionSpec& spec, BufferKind kind, std::shared_ptr<Domain> 
       domain_(std::move(domain)) {}
 
 absl::Status Region::Register(const Source& source, Buffers& buffers, Quota& keys) {
-  ASSIGN_OR_RETURN(backing_, buffers.Back(source, spec_.offset, spec_.length,
-                                          (spec_.group.access & kLocalWrite) != 0));
+  // Before Linux 6.2 the kernel pins for writing, even for a region that cannot be written.
+  ASSIGN_OR_RETURN(backing_, buffers.Back(source, spec_.offset, spec_.length, source.writable));
   absl::Status result = RegisterSegments(source, keys);
   result.Update(backing_.ConfirmPinned());
   return result;

@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "daemon/io/listener.h"
 #include "daemon/rpc/rpc_server.h"
+#include "daemon/session/device_choice.h"
 #include "daemon/session/fd_socket.h"
 #include "daemon/session/peer_socket.h"
 #include "daemon/support/error.h"
@@ -31,7 +32,12 @@ bool IsDraining(const Tenants& tenants, const PeerSocket& connection) {
 
 absl::Status SocketDirectories::OpenCommon(std::vector<UniqueFd>& activated) {
   ASSIGN_OR_RETURN(common_, Listen(runtime_dir_ + "/client", activated));
-  return Serve(common_, "", "");
+  RETURN_IF_ERROR(Serve(common_, "", ""));
+  Topology::CopyDescription(runtime_dir_ + "/topology.xml");
+  RETURN_IF_ERROR(MakeDirectory(runtime_dir_ + "/operator", 0700));
+  std::vector<UniqueFd> none;
+  ASSIGN_OR_RETURN(operator_, Listen(runtime_dir_ + "/operator/client", none));
+  return Serve(operator_, "", kOperatorTenant);
 }
 
 absl::Status SocketDirectories::Open(const std::string& id) {

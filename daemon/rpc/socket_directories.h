@@ -19,7 +19,8 @@ class RpcServer;
 // The socket directories through which clients come: DIR/client, where a peer's cgroup or
 // credentials name its tenant, and DIR/tenants/ID, where the directory does. Only root and the
 // daemon's user can enter DIR/tenants, so others reach a directory there only where it is mounted
-// for them.
+// for them. The same two can enter DIR/operator, through which `rdmaregctl selftest` comes if it
+// has to.
 //
 // For the event loop's thread only.
 class SocketDirectories {
@@ -60,6 +61,7 @@ class SocketDirectories {
   RpcServer& rpc_;
   const std::string runtime_dir_;
   Listeners common_;
+  Listeners operator_;
   std::map<std::string, Listeners> directories_;
   std::vector<std::string> from_policy_;
 };

@@ -48,6 +48,16 @@ Client::Client(Host& host, std::shared_ptr<const PeerSocket> connection, Mapping
                       .message = std::string(failed.failure.message())});
       }) {}
 
+int Client::numa_node() {
+  absl::call_once(located_, [this] {
+    cpu_set_t cpus;
+    if (peer().pid != 0 && sched_getaffinity(peer().pid, sizeof cpus, &cpus) == 0) {
+      numa_node_ = host_.topology.NumaNode(cpus);
+    }
+  });
+  return numa_node_;
+}
+
 absl::Status Client::Grant(const std::shared_ptr<Lease>& lease) {
   RETURN_IF_ERROR(leases_.Add(lease));
   if (tenant().audit().Admit(AuditLog::Event::kGrant)) {

@@ -43,6 +43,10 @@ class Client : public LeaseHolder, public std::enable_shared_from_this<Client> {
   bool direct() const { return (features_ & proto::kFeatureDirect) != 0; }
   bool ended() const { return ended_; }
 
+  // The NUMA node to which the process was confined when this was first asked, or -1. It never
+  // changes, so that the client's leases and endpoints go to the same NIC by default. May block.
+  int numa_node();
+
   Host& host() const { return host_; }
   TenantState& state() const { return *connection_->state; }
   Tenant& tenant() const { return *state().tenant; }
@@ -98,6 +102,8 @@ class Client : public LeaseHolder, public std::enable_shared_from_this<Client> {
 
   std::atomic<bool> ended_ = false;
   absl::once_flag torn_down_;
+  absl::once_flag located_;
+  int numa_node_ = -1;
   std::atomic<uint32_t> uncredited_ = 0;
   std::atomic<uint64_t> next_descriptor_id_ = 1;
 

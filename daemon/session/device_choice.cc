@@ -15,7 +15,8 @@ absl::Status CheckOpen(const Client& client, const Device& device) {
     return Error(Reason::kDraining, "the operator is draining tenant %s; try again afterwards",
                  client.tenant().name());
   }
-  if (client.host().drained.Contains(device.name())) {
+  // An operator drains a NIC in order to mend it, and must be able to test the result.
+  if (client.host().drained.Contains(device.name()) && client.tenant().name() != kOperatorTenant) {
     return Error(Reason::kDraining, "the operator is draining %s; use another device, or wait",
                  device.name());
   }
@@ -35,7 +36,7 @@ DeviceList AllowedDevices(Client& client, const std::string& near) {
     const std::vector<std::string>& preferred = policy->preferred_devices;
     return std::count(preferred.begin(), preferred.end(), device->name()) > 0;
   });
-  devices = host.topology.Nearest(near, std::move(devices));
+  devices = host.topology.Nearest(near, std::move(devices), client.numa_node());
   // A degraded device keeps its place: one slow call should not scatter a client's keys over NICs.
   std::stable_partition(devices.begin(), devices.end(), [&](const auto& device) {
     return device->health() != Health::kDown && CheckOpen(client, *device).ok();

@@ -11,6 +11,9 @@
 
 namespace rdmareg {
 
+// Whoever comes through the socket directory that only root and the daemon's user can enter.
+inline constexpr char kOperatorTenant[] = "(operator)";
+
 // Those that the tenant's policy allows, whatever their state: the ones fit for new work first, and
 // among those the nearest to the PCI address `near`, if there is one.
 DeviceList AllowedDevices(Client& client, const std::string& near = "");

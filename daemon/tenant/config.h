@@ -3,6 +3,7 @@
 #define RDMAREG_DAEMON_TENANT_CONFIG_H_
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -27,6 +28,7 @@ struct ListenAddress {
 };
 
 struct Config {
+  std::map<std::string, std::string> default_devices;  // See Topology::Override.
   Policy policy;
   std::vector<std::string> devices;  // Empty means every NIC.
   uint32_t ring_threads = 0;         // The most. 0 means one for each NIC.

@@ -11,6 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "daemon/device/sysfs.h"
 #include "daemon/support/error.h"
 #include "daemon/support/units.h"
 #include "daemon/tenant/accounts.h"
@@ -90,6 +91,21 @@ Schema WithLimits(Limits& limits, Schema schema, Schema resources = {}) {
   for (const auto& [key, reader] : resources) schema.emplace_back("limits." + key, reader);
   schema.emplace_back("limits", Table(std::move(resources)));
   return schema;
+}
+
+Reader DefaultDevicesInto(std::map<std::string, std::string>& devices) {
+  return [&devices](const ConfigValue& table) -> absl::Status {
+    ASSIGN_OR_RETURN(const std::vector<ConfigValue> members, table.Members());
+    for (const ConfigValue& member : members) {
+      const std::optional<std::string> address = CanonicalPciAddress(member.name());
+      if (!address && member.name() != "host") {
+        return member.Fail(
+            R"(expected `host`, or a GPU's PCI address in quotes, as "0000:1a:00.0")");
+      }
+      ASSIGN_OR_RETURN(devices[address.value_or("host")], member.Text());
+    }
+    return absl::OkStatus();
+  };
 }
 
 Schema PolicySchema(TenantPolicy& policy) {
@@ -271,6 +287,7 @@ absl::StatusOr<Config> ReadConfig(const std::vector<ConfigValue>& documents) {
       {"version", [](const ConfigValue&) { return absl::OkStatus(); }},
       {"daemon", Table({
                      {"devices", Into(config.devices, ReadDevices)},
+                     {"default_devices", DefaultDevicesInto(config.default_devices)},
                      {"log_level", Into(config.log_level, ReadSeverity)},
                      {"metrics", Into(config.metrics, ReadListenAddress)},
                      {"reader_groups", AccountsInto(policy, Account::Role::kReaderGroup)},

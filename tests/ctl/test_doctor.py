@@ -197,3 +197,23 @@ def test_the_configuration_is_checked_as_the_next_start_would_read_it(start_daem
                         ("tenants.red.users = 'no-such-user'", "no-such-user")]:
         daemon.config_path.write_text(text)
         assert says(examine(daemon.runtime_dir)["config"], "fail", words)
+
+
+def test_a_narrow_slot_is_a_warning_and_an_idle_gpus_slow_link_is_not(host):
+    for name, value in {"max_link_width": "16", "current_link_width": "16",
+                        "max_link_speed": "32.0 GT/s PCIe",
+                        "current_link_speed": "2.5 GT/s PCIe"}.items():
+        host.write(f"{host.gpu}/{name}", value)
+    assert says(host.examine()["pcie_link"], "pass", "x16 at 2.5 GT/s")
+    host.write(f"{host.gpu}/current_link_width", "8")
+    assert says(host.examine()["pcie_link"], "warn", "can do x16 at 32 GT/s")
+
+
+def test_an_amd_gpu_needs_the_kernels_peer_to_peer_options(host):
+    assert "p2p_dma" not in host.examine()
+    host.write(f"{host.gpu}/vendor", "0x1002\n")
+    host.write("boot/config-6.1.0-18-amd64",
+               "CONFIG_PCI_P2PDMA=y\n# CONFIG_DMABUF_MOVE_NOTIFY is not set\n")
+    assert says(host.examine()["p2p_dma"], "warn", "lacks CONFIG_DMABUF_MOVE_NOTIFY=y")
+    host.write("boot/config-6.1.0-18-amd64", "CONFIG_PCI_P2PDMA=y\nCONFIG_DMABUF_MOVE_NOTIFY=y\n")
+    assert says(host.examine()["p2p_dma"], "pass")

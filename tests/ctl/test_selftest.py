@@ -11,7 +11,8 @@ from tests.support import DEADLINE
 
 QUICK = ("selftest", "--duration", "20ms", "--size", "100001")
 CONNECT = ("--connect", "127.0.0.1", "--port")
-STEPS = ["register", "connect", "write", "read", "send", "measure", "release", "refuse"]
+STEPS = ["register", "connect", "write", "read_only", "read", "send", "measure", "release",
+         "refuse"]
 
 
 def outcomes(trial):
@@ -109,7 +110,7 @@ def test_two_processes_meet_over_tcp(daemon):
 def test_both_sides_fail_if_the_nics_cannot_reach_each_other(start_daemon):
     with listening(start_daemon()) as (target, port):
         result = report(start_daemon().runtime_dir, *QUICK, *CONNECT, port)
-        assert outcomes(result["trials"][0])[-1] == ("write", "peer")
+        assert outcomes(result["trials"][0])[-1] == ("connect", "peer")
         assert "the initiator reports" in target.communicate(timeout=DEADLINE)[1]
         assert target.returncode == 1
 
@@ -150,3 +151,66 @@ def test_gpu_memory(daemon):
     result = report(daemon.runtime_dir, *QUICK, "--gpu", 1, env=gpus())
     assert_passed(result["trials"][0])
     assert "0000:2a:00.0" in result["target"]["gpu"]
+
+
+def saved_report(daemon, path, *args, **options):
+    done = run(daemon.runtime_dir, "selftest", "--duration", "10ms", "--size", "5000", "--report",
+               path, *args, **options)
+    text = path.read_text()
+    assert done.returncode == (0 if json.loads(text)["ok"] else 1), done.stderr
+    for private in "192.0.2", "0000:", "uid:", "rkey", "GID", '"host"':
+        assert private not in text
+    return json.loads(text)
+
+
+def test_a_report_covers_every_nic_and_gpu(start_daemon, tmp_path):
+    saved = saved_report(start_daemon(devices=["soft", "soft"]), tmp_path / "report", env=gpus())
+    assert saved["ok"] and saved["format"] == 1 and int(saved["initiator"]["rdma_core"]) >= 34
+    first, second, *on_gpus = saved["trials"]
+    assert [trial["initiator"]["device"] for trial in (first, second)] == ["soft0", "soft1"]
+    assert {"staged", "reconnect", "large"} < dict(outcomes(first)).keys()
+    assert "no such NIC" in first["omitted"]["plain"] and "plain_write" not in first
+    assert len(on_gpus) == 2
+    for trial in on_gpus:
+        assert "pinned" in dict(outcomes(trial)) and "Stand-in" in trial["target"]["memory"]
+        assert trial["large_region_ms"] > 0 < trial["small_region_ms"]
+
+
+@pytest.mark.guest
+def test_a_report_between_two_nics_compares_with_plain_verbs(rxe1, start_daemon, tmp_path):
+    near, far = start_daemon(devices=["rxe0"]), start_daemon(devices=[rxe1])
+    with listening(far) as (target, port):
+        saved = saved_report(near, tmp_path / "report", *CONNECT, port)
+        assert target.wait(DEADLINE) == 0
+    trial, = saved["trials"]
+    assert saved["ok"] and "omitted" not in trial
+    assert trial["plain_write"]["bytes_per_second"] > 0 < trial["plain_read"]["median_latency_us"]
+
+
+def test_a_report_of_a_failure_names_no_address(start_daemon, tmp_path):
+    daemon = start_daemon('[defaults]\npeers = ["10.0.0.0/8"]')
+    step = saved_report(daemon, tmp_path / "report")["trials"][0]["steps"][-1]
+    assert step["reason"] == "denied" and "may not connect to [removed];" in step["message"]
+
+
+def test_a_report_that_cannot_be_written_is_refused_first(daemon, tmp_path):
+    done = daemon.ctl("selftest", "--report", tmp_path / "no/report", check=False)
+    assert done.returncode == 1 and "cannot write the report" in done.stderr and not done.stdout
+
+
+def test_the_operator_can_test_when_unlisted_users_are_refused(start_daemon):
+    daemon = start_daemon("[host]\nadmit_unlisted = false")
+    assert report(daemon.runtime_dir, *QUICK)["initiator"]["tenant"] == "(operator)"
+    assert (daemon.runtime_dir / "operator").stat().st_mode & 0o077 == 0
+
+
+def test_the_operator_can_test_a_drained_nic(daemon):
+    daemon.ctl("drain", "device", "soft0")
+    assert "--device" in daemon.ctl(*QUICK, check=False).stderr
+    assert_passed(report(daemon.runtime_dir, *QUICK, "--device", "soft0")["trials"][0])
+
+
+def test_the_target_gives_up_after_its_timeout(daemon):
+    with listening(daemon, "--timeout", "2s") as (target, _):
+        assert "nobody connected within 2s" in target.communicate(timeout=DEADLINE)[1]
+        assert target.returncode == 1

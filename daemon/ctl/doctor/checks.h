@@ -55,6 +55,8 @@ struct HostInfo {
 void CheckNics(const HostInfo& host, Findings& findings);
 // cuda, hip, dmabuf_gpu, bar1, peer_memory
 void CheckGpus(const HostInfo& host, Findings& findings);
+// rdma_core, flow_control, link_speed, pcie_link, p2p_dma
+void CheckHardware(const HostInfo& host, Findings& findings);
 // iommu, acs
 void CheckPciPaths(const HostInfo& host, Findings& findings);
 // sockets, memlock, and those below

@@ -46,6 +46,7 @@ absl::Status Examine(const Context& context, const std::string& root) {
   CheckNics(host, findings);
   CheckGpus(host, findings);
   CheckPciPaths(host, findings);
+  CheckHardware(host, findings);
   CheckDaemon(context, host, findings);
 
   const auto failures = absl::c_count_if(

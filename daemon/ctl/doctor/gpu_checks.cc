@@ -21,7 +21,7 @@ struct Vendor {
 constexpr Vendor kCuda = {"cuda", RDMAREG_GPU_CUDA, PciDevice::Kind::kNvidiaGpu, "NVIDIA",
                           "NVIDIA's driver, with libcuda.so.1"};
 constexpr Vendor kHip = {"hip", RDMAREG_GPU_HIP, PciDevice::Kind::kAmdGpu, "AMD",
-                         "ROCm 6 or later"};
+                         "ROCm 6.2 or later"};
 
 void CheckRuntime(const HostInfo& host, const Vendor& vendor, Findings& findings) {
   rdmareg_gpu_runtime runtime{.size = sizeof runtime};

@@ -8,6 +8,7 @@
 #include <cerrno>
 #include <nlohmann/json.hpp>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "daemon/ctl/library.h"
@@ -81,6 +82,12 @@ absl::StatusOr<Note> Decode(const std::string& line) {
 
 }  // namespace
 
+absl::StatusOr<uint64_t> Number(Note& note, const char* key, uint64_t most) {
+  uint64_t value = 0;
+  if (absl::SimpleAtoi(note[key], &value) && value <= most) return value;
+  return Error(Reason::kProtocol, "the other side's \"%s\" is not a number up to %d", key, most);
+}
+
 absl::StatusOr<std::pair<Channel, Channel>> Channel::Pair(absl::Duration timeout) {
   std::array<int, 2> fds{};
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, fds.data()) != 0) {
@@ -90,7 +97,7 @@ absl::StatusOr<std::pair<Channel, Channel>> Channel::Pair(absl::Duration timeout
 }
 
 absl::StatusOr<Channel> Channel::Accept(const std::string& address, uint32_t port,
-                                        absl::Duration timeout) {
+                                        absl::Duration patience, absl::Duration timeout) {
   auto listener = Listen(address.empty() ? "::" : address, port);
   if (!listener.ok() && address.empty()) listener = Listen("0.0.0.0", port);
   RETURN_IF_ERROR(listener.status());
@@ -98,6 +105,13 @@ absl::StatusOr<Channel> Channel::Accept(const std::string& address, uint32_t por
                 "Listening on port %s. On the other host, run `rdmaregctl selftest "
                 "--connect HOST`.\n",
                 PortOf(listener->get()));
+  pollfd entry{listener->get(), POLLIN};
+  const bool limited = patience != absl::InfiniteDuration();
+  if (poll(&entry, 1, limited ? static_cast<int>(Milliseconds(patience)) : -1) == 0) {
+    return Error(Reason::kTimeout,
+                 "nobody connected within %s; start the other side, or raise --timeout",
+                 absl::FormatDuration(patience));
+  }
   UniqueFd fd(accept4(listener->get(), nullptr, nullptr, SOCK_CLOEXEC));
   if (!fd) return SystemError(Reason::kUnavailable, errno, "accept");
   return Channel(std::move(fd), timeout);

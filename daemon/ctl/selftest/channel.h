@@ -16,12 +16,15 @@ namespace rdmareg::ctl {
 // Unknown keys are ignored, so that messages can grow.
 using Note = std::map<std::string, std::string>;
 
+// The number under `key`, which the other side has sent.
+absl::StatusOr<uint64_t> Number(Note& note, const char* key, uint64_t most);
+
 class Channel {
  public:
   static absl::StatusOr<std::pair<Channel, Channel>> Pair(absl::Duration timeout);
-  // Says on standard error where it listens, and waits without limit for one connection.
+  // Says on standard error where it listens, and waits as long as `patience` for one connection.
   static absl::StatusOr<Channel> Accept(const std::string& address, uint32_t port,
-                                        absl::Duration timeout);
+                                        absl::Duration patience, absl::Duration timeout);
   // Tries again while nobody listens, so that the two sides can be started in either order.
   static absl::StatusOr<Channel> Dial(const std::string& host, uint32_t port,
                                       absl::Duration timeout);

@@ -2,10 +2,12 @@
 #ifndef RDMAREG_DAEMON_CTL_SELFTEST_ROLES_H_
 #define RDMAREG_DAEMON_CTL_SELFTEST_ROLES_H_
 
+#include <map>
 #include <string>
 #include <vector>
 
 #include "daemon/ctl/selftest/party.h"
+#include "daemon/ctl/selftest/speed.h"
 
 namespace rdmareg::ctl {
 
@@ -17,13 +19,6 @@ struct Step {
   absl::Duration time;
 };
 
-struct Speed {
-  std::string operation;  // "write" or "read".
-  double bytes_per_second = 0;
-  absl::Duration median;  // For 8 bytes, from the post to the completion.
-  absl::Duration p99;
-};
-
 // Of one pair of devices.
 struct Trial {
   bool passed() const { return steps.back().status.ok(); }
@@ -32,6 +27,8 @@ struct Trial {
   Note target;
   std::vector<Step> steps;  // Up to the first that failed.
   std::vector<Speed> speeds;
+  std::map<std::string, double> figures;  // Each key ends in its unit.
+  Note omitted;                           // What could not be measured, and why.
 };
 
 struct SelftestReport {
@@ -43,8 +40,12 @@ struct SelftestReport {
   std::vector<Trial> trials;
 };
 
-// Tries each of our devices against the target's device in the same position.
+// Tries each of our devices against the target's device in the same position. A thorough test
+// then tries each GPU with its nearest device.
 absl::StatusOr<SelftestReport> RunInitiator(const Party& party, Channel channel);
+
+// The same without what could identify a host or its network: names, addresses and keys.
+SelftestReport Anonymous(SelftestReport report);
 
 // Answers until the initiator has finished, and returns its verdict.
 absl::Status RunTarget(const Party& party, Channel channel);

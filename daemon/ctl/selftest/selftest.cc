@@ -1,8 +1,12 @@
 // rdmaregctl selftest.
+#include <cerrno>
+#include <fstream>
 #include <nlohmann/json.hpp>
+#include <set>
 #include <thread>
 
 #include "absl/strings/numbers.h"
+#include "base/printable.h"
 #include "daemon/ctl/command.h"
 #include "daemon/ctl/output.h"
 #include "daemon/ctl/selftest/roles.h"
@@ -18,6 +22,7 @@ struct Arguments {
   SelftestOptions options;
   std::string size = "1MiB";
   std::string gpu;
+  std::string report;
   bool listen = false;
   std::string bind;
   std::string connect;
@@ -37,6 +42,8 @@ Json ToJson(const Trial& trial) {
                                {"median_latency_us", absl::ToDoubleMicroseconds(speed.median)},
                                {"p99_latency_us", absl::ToDoubleMicroseconds(speed.p99)}};
   }
+  for (const auto& [name, value] : trial.figures) object[name] = value;
+  if (!trial.omitted.empty()) object["omitted"] = trial.omitted;
   return object;
 }
 
@@ -76,8 +83,13 @@ std::string Render(const Trial& trial, uint64_t size) {
     speeds.Add(speed.operation, absl::StrFormat("%.3f Gbit/s", speed.bytes_per_second * 8e-9),
                micros(speed.median), micros(speed.p99));
   }
+  std::string rest;
+  for (const auto& [name, value] : trial.figures)
+    absl::StrAppendFormat(&rest, "%s: %.10g\n", name, value);
+  for (const auto& [what, why] : trial.omitted)
+    absl::StrAppend(&rest, what, " was not measured: ", Printable(why), "\n");
   return absl::StrCat("\n", Render("NIC", trial.initiator, trial.target), "\n", steps.ToString(),
-                      trial.speeds.empty() ? "" : "\n" + speeds.ToString());
+                      trial.speeds.empty() ? "" : "\n" + speeds.ToString(), rest);
 }
 
 std::string Render(const SelftestReport& report, const SelftestOptions& options) {
@@ -91,7 +103,9 @@ std::string Render(const SelftestReport& report, const SelftestOptions& options)
   for (const auto& [name, why] : report.skipped) skipped.Add(name, why);
   if (!report.skipped.empty()) text += "\n" + skipped.ToString();
   if (soft) text += "\nA soft device copies within the daemon: no bytes crossed a wire.\n";
-  if (report.Verdict().ok()) text += "\nPassed on " + Count(report.trials.size(), "device") + ".\n";
+  std::set<std::string> devices;
+  for (const Trial& trial : report.trials) devices.insert(trial.initiator.at("device"));
+  if (report.Verdict().ok()) text += "\nPassed on " + Count(devices.size(), "device") + ".\n";
   return text;
 }
 
@@ -99,6 +113,10 @@ absl::StatusOr<SelftestOptions> OptionsOf(const Arguments& arguments) {
   SelftestOptions options = arguments.options;
   if (arguments.listen && !arguments.connect.empty()) {
     return Error(Reason::kInvalid, "use --listen on one host and --connect on the other");
+  }
+  options.thorough = !arguments.report.empty();
+  if (arguments.listen && options.thorough) {
+    return Error(Reason::kInvalid, "give --report to the side that has --connect");
   }
   ASSIGN_OR_RETURN(options.size, ParseSize(arguments.size));
   if (options.size < 8 || options.size > SelftestOptions::kLargest) {
@@ -113,8 +131,11 @@ absl::StatusOr<SelftestOptions> OptionsOf(const Arguments& arguments) {
 }
 
 absl::Status Listen(const Context& context, const Arguments& arguments, const Party& party) {
-  ASSIGN_OR_RETURN(Channel channel,
-                   Channel::Accept(arguments.bind, arguments.port, context.timeout));
+  ASSIGN_OR_RETURN(
+      Channel channel,
+      Channel::Accept(arguments.bind, arguments.port,
+                      context.timeout_given ? context.timeout : absl::InfiniteDuration(),
+                      context.timeout));
   absl::Status verdict = RunTarget(party, std::move(channel));
   if (context.json) {
     PrintJson(Json{{"ok", verdict.ok()},
@@ -139,12 +160,27 @@ absl::StatusOr<SelftestReport> Initiate(const Context& context, const Arguments&
   return RunInitiator(party, std::move(ends.first));
 }
 
+absl::Status Write(const std::string& path, std::ios::openmode mode, const std::string& text) {
+  std::ofstream file(path, mode);
+  if (file << text << std::flush) return absl::OkStatus();
+  const int error = errno;
+  return SystemError(Reason::kInvalid, error, "cannot write the report to " + path);
+}
+
 absl::Status Selftest(const Context& context, const Arguments& arguments) {
   ASSIGN_OR_RETURN(const SelftestOptions options, OptionsOf(arguments));
   ASSIGN_OR_RETURN(const Party party, Party::Join(context, options));
   if (arguments.listen) return Listen(context, arguments, party);
+  // A bad path should not cost a whole test, nor a test that cannot start an earlier report.
+  if (options.thorough) RETURN_IF_ERROR(Write(arguments.report, std::ios::app, ""));
   ASSIGN_OR_RETURN(const SelftestReport report, Initiate(context, arguments, party));
   context.json ? PrintJson(ToJson(report, options)) : Print(Render(report, options));
+  if (options.thorough) {
+    Json saved = {{"format", kJsonFormat}};
+    saved.update(ToJson(Anonymous(report), options));
+    RETURN_IF_ERROR(Write(arguments.report, std::ios::trunc,
+                          saved.dump(2, ' ', true, Json::error_handler_t::replace) + "\n"));
+  }
   return report.Verdict();
 }
 
@@ -156,6 +192,8 @@ void AddSelftest(Command root) {
            [given](const Context& context) { return Selftest(context, *given); })
       .Option("--device", given->options.devices, "Test these devices [all that are up]")
       .Option("--gpu", given->gpu, "Use this GPU's memory on this host [host memory]")
+      .Option("--report", given->report,
+              "Test more, with every GPU, and write a file for a bug report")
       .Option("--size", given->size, "Of each transfer [1MiB]")
       .Option("--duration", given->options.duration, "Of each of the four measurements [500ms]")
       .Flag("--listen", given->listen, "Be the target of one test from another host")

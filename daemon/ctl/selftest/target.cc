@@ -1,16 +1,11 @@
-#include "absl/strings/numbers.h"
+#include <utility>
+
 #include "daemon/ctl/selftest/roles.h"
 
 namespace rdmareg::ctl {
 namespace {
 
 constexpr uint64_t kReceiveTag = 1;
-
-absl::StatusOr<uint64_t> Number(Note& question, const char* key, uint64_t most) {
-  uint64_t value = 0;
-  if (absl::SimpleAtoi(question[key], &value) && value <= most) return value;
-  return Error(Reason::kProtocol, "the initiator's \"%s\" is not a number up to %d", key, most);
-}
 
 class Target {
  public:
@@ -23,6 +18,8 @@ class Target {
     if (ask == "device") return DescribeDevice();
     if (!registered_) return Error(Reason::kProtocol, "\"%s\" came before \"register\"", ask);
     if (ask == "connect") return Connect(question["address"]);
+    if (ask == "reconnect") return Reconnect(question["address"]);
+    if (ask == "plain") return ConnectPlain(question);
     if (ask == "release") {
       RETURN_IF_ERROR(memory_.Release());
     } else if (ask == "receive") {
@@ -43,13 +40,18 @@ class Target {
  private:
   absl::StatusOr<Note> Register(Note& question) {
     ASSIGN_OR_RETURN(const uint64_t position, Number(question, "position", UINT16_MAX));
-    ASSIGN_OR_RETURN(const uint64_t size, Number(question, "size", SelftestOptions::kLargest));
+    ASSIGN_OR_RETURN(size_, Number(question, "size", SelftestOptions::kLargest));
+    gpu_ = party_.options().gpu;
+    if (const auto asked = Number(question, "gpu", INT32_MAX); asked.ok() && !gpu_) {
+      if (std::cmp_less(*asked, rdmareg_gpu_count())) gpu_ = static_cast<int32_t>(*asked);
+    }
+    plain_ = nullptr;
     registered_ = false;
     endpoint_ = {};
     memory_ = {};
     device_ = party_.devices()[position % party_.devices().size()];
-    RETURN_IF_ERROR(memory_.Register(party_, device_, size,
-                                     RDMAREG_ACCESS_REMOTE_READ | RDMAREG_ACCESS_REMOTE_WRITE));
+    RETURN_IF_ERROR(memory_.Register(
+        party_, device_, size_, RDMAREG_ACCESS_REMOTE_READ | RDMAREG_ACCESS_REMOTE_WRITE, {gpu_}));
     registered_ = true;
     ASSIGN_OR_RETURN(const std::string remote, memory_.Describe());
     return Note{{"remote", remote}};
@@ -57,6 +59,21 @@ class Target {
 
   absl::StatusOr<Note> Connect(const std::string& peer) {
     RETURN_IF_ERROR(endpoint_.Create(party_, device_));
+    return Meet(peer);
+  }
+
+  absl::StatusOr<Note> Reconnect(const std::string& peer) {
+    RETURN_IF_ERROR(Check(rdmareg_endpoint_reset(endpoint_.get())));
+    return Meet(peer);
+  }
+
+  absl::StatusOr<Note> ConnectPlain(Note& peer) {
+    ASSIGN_OR_RETURN(plain_, endpoint_.OpenPlain(size_));
+    RETURN_IF_ERROR(plain_->Connect(peer));
+    return plain_->Describe();
+  }
+
+  absl::StatusOr<Note> Meet(const std::string& peer) {
     RETURN_IF_ERROR(endpoint_.Connect(peer));
     ASSIGN_OR_RETURN(const std::string address, endpoint_.Address());
     return Note{{"address", address}};
@@ -64,7 +81,8 @@ class Target {
 
   absl::Status PostReceive() {
     inbox_ = {};
-    RETURN_IF_ERROR(inbox_.Register(party_, device_, kShortMessage, RDMAREG_ACCESS_LOCAL_WRITE));
+    RETURN_IF_ERROR(
+        inbox_.Register(party_, device_, kShortMessage, RDMAREG_ACCESS_LOCAL_WRITE, {gpu_}));
     const rdmareg_slice room{inbox_.lease(), 0, kShortMessage};
     const rdmareg_operation receive{.size = sizeof receive,
                                     .opcode = RDMAREG_OP_RECEIVE,
@@ -77,15 +95,19 @@ class Target {
   Note DescribeDevice() const {
     Note facts = party_.DescribeDevice(device_);
     endpoint_.Describe(facts);
+    if (gpu_) facts["memory"] = DescribeGpu(gpu_);
     return facts;
   }
 
   const Party& party_;
   std::string device_;
+  uint64_t size_ = 0;
+  std::optional<int32_t> gpu_;
   bool registered_ = false;
   TestMemory memory_;
   TestMemory inbox_;
   TestEndpoint endpoint_;
+  std::unique_ptr<PlainEnd> plain_;
 };
 
 }  // namespace

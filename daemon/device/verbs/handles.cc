@@ -11,10 +11,16 @@
 namespace rdmareg {
 namespace {
 
+// Without this a provider keeps its buffers when the kernel answers EIO for a NIC that has gone.
+// libibverbs reads it once; setting it is safe only before there are threads.
+[[gnu::constructor]] void FreeRemovedNicsObjects() {
+  setenv("RDMAV_ALLOW_DISASSOC_DESTROY", "1", 1);
+}
+
 template <typename T>
 void Destroy(int (*destroy)(T*), T* object, const char* what) {
   ibv_context* const context = object->context;
-  const int error = ErrnoOf(destroy(object));
+  const int error = CallDestroy(destroy, object).error;
   if (error == 0 || IsGone(context, error)) return;
   Log(Severity::kError, "cannot destroy a %s of %s: %s", what, context->device->name,
       std::generic_category().message(error));

@@ -4,6 +4,7 @@
 
 #include <infiniband/verbs.h>
 
+#include <cerrno>
 #include <memory>
 
 #include "proto/access.h"
@@ -33,6 +34,20 @@ bool IsGone(ibv_context* context, int error);
 int SetNonBlocking(int fd);
 
 unsigned AccessFlags(Access access);
+
+struct Destroyed {
+  int error;
+  bool freed;  // The handle, which a failure can take with it.
+};
+
+// We have libibverbs treat EIO as success. But failing firmware gives EIO too, and the NIC may then
+// still have the object, so this recovers the kernel's answer.
+template <typename T>
+Destroyed CallDestroy(int (*destroy)(T*), T* object) {
+  errno = 0;
+  const int error = ErrnoOf(destroy(object));
+  return {.error = error == 0 && errno == EIO ? EIO : error, .freed = error == 0};
+}
 
 }  // namespace rdmareg
 

@@ -59,16 +59,18 @@ ibv_recv_wr Convert(const ReceiveRequest& request) {
   return {request.id, nullptr, SgesOf(request.local), static_cast<int>(request.local.size())};
 }
 
-// Hands `requests` to `post` in chains, so that one doorbell serves many.
+// Hands `requests` to `post` in chains, so that one doorbell serves many. With `empty_leads`, a
+// request of no bytes starts a chain.
 template <typename Request, typename Post>
-Posted PostChains(std::span<const Request> requests, const QueuePairOptions& options, Post post) {
+Posted PostChains(std::span<const Request> requests, const QueuePairOptions& options,
+                  bool empty_leads, Post post) {
   using Wr = decltype(Convert(requests.front()));
   std::array<Wr, 64> chain;  // NOLINT(cppcoreguidelines-pro-type-member-init): a hot path.
   Posted posted;
   while (posted.count < requests.size() && posted.status.ok()) {
     size_t size = 0;
     for (const Request& request : requests.subspan(posted.count)) {
-      if (size == chain.size()) break;
+      if (size == chain.size() || (empty_leads && size > 0 && request.local.empty())) break;
       posted.status = Validate(request, options);
       if (!posted.status.ok()) break;
       chain[size] = Convert(request);
@@ -161,7 +163,13 @@ VerbsQueuePair::~VerbsQueuePair() {
 absl::Status VerbsQueuePair::Modify(ibv_qp_attr attributes, int mask, const char* step) {
   Device& device = domain_->device();
   const auto call = device.Watch();
-  const int error = ErrnoOf(ibv_modify_qp(qp_.get(), &attributes, mask | IBV_QP_STATE));
+  // The kernel gives the next hop a second to answer, which a busy fabric can miss.
+  constexpr int kAttempts = 4;
+  int error = 0;
+  for (int attempt = 0; attempt < kAttempts; ++attempt) {
+    error = ErrnoOf(ibv_modify_qp(qp_.get(), &attributes, mask | IBV_QP_STATE));
+    if (error != ETIMEDOUT || attributes.qp_state != IBV_QPS_RTR) break;
+  }
   if (error == 0) return absl::OkStatus();
   // On RoCE the kernel finds a route and the next hop's MAC address on the way.
   if (attributes.qp_state == IBV_QPS_RTR &&
@@ -228,6 +236,7 @@ absl::Status VerbsQueuePair::ToError() {
 }
 
 absl::Status VerbsQueuePair::Reset() {
+  if (quirks_.stale_after_reset || abandoned_) return Recreate();
   RETURN_IF_ERROR(Modify({.qp_state = IBV_QPS_RESET}, 0, "reset"));
   is_new_ = true;
   // irdma takes a reset for a move to the error state, from which there is no way back.
@@ -237,15 +246,19 @@ absl::Status VerbsQueuePair::Reset() {
 absl::Status VerbsQueuePair::Recreate() {
   Device& device = domain_->device();
   const auto call = device.Watch();
+  const auto refused = [&](int error) {
+    return SystemError(Reason::kDevice, error, device.name() + " cannot destroy a queue pair");
+  };
+  if (abandoned_) return refused(EIO);
   // Made first, so that it cannot be given the old one's number.
   ASSIGN_OR_RETURN(Verbs<ibv_qp> made, NewQp(device, qp_->pd, options_));
-  if (const int error = ErrnoOf(ibv_destroy_qp(qp_.get())); error != 0) {
-    return SystemError(Reason::kDevice, error, device.name() + " cannot destroy a queue pair");
-  }
+  const auto [error, freed] = CallDestroy(ibv_destroy_qp, qp_.get());
+  if (!freed) return refused(error);
   std::ignore = qp_.release();
   qp_ = std::move(made);
   is_new_ = true;
-  return Initialize();
+  abandoned_ = error != 0;
+  return abandoned_ ? refused(error) : Initialize();
 }
 
 absl::StatusOr<QueuePairStatus> VerbsQueuePair::Query() {
@@ -273,17 +286,26 @@ absl::Status VerbsQueuePair::PostError(int error, const char* queue, uint32_t de
 
 Posted VerbsQueuePair::PostSend(std::span<const SendRequest> requests) {
   if (is_new_) return {0, NotConnectedError()};
-  return PostChains(requests, options_, [this](ibv_send_wr* chain, ibv_send_wr** refused) {
-    return PostError(ErrnoOf(ibv_post_send(qp_.get(), chain, refused)), "send",
-                     options_.send_depth);
-  });
+  return PostChains(requests, options_, quirks_.empty_takes_length,
+                    [this](ibv_send_wr* chain, ibv_send_wr** refused) {
+                      return PostError(ErrnoOf(ibv_post_send(qp_.get(), chain, refused)), "send",
+                                       options_.send_depth);
+                    });
 }
 
 Posted VerbsQueuePair::PostReceive(std::span<const ReceiveRequest> requests) {
-  return PostChains(requests, options_, [this](ibv_recv_wr* chain, ibv_recv_wr** refused) {
-    return PostError(ErrnoOf(ibv_post_recv(qp_.get(), chain, refused)), "receive",
-                     options_.receive_depth);
-  });
+  if (quirks_.copies_receives &&
+      absl::c_any_of(requests, [](const ReceiveRequest& each) { return !each.local.empty(); })) {
+    return {0, Error(Reason::kUnsupported,
+                     "%s cannot receive into memory here, since its provider would copy a short "
+                     "message to a region's address; use writes with an immediate",
+                     domain_->device().name())};
+  }
+  return PostChains(requests, options_, /*empty_leads=*/false,
+                    [this](ibv_recv_wr* chain, ibv_recv_wr** refused) {
+                      return PostError(ErrnoOf(ibv_post_recv(qp_.get(), chain, refused)), "receive",
+                                       options_.receive_depth);
+                    });
 }
 
 }  // namespace rdmareg

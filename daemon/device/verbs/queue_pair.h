@@ -7,6 +7,7 @@
 
 #include "daemon/device/device.h"
 #include "daemon/device/verbs/handles.h"
+#include "daemon/device/verbs/quirks.h"
 
 namespace rdmareg {
 
@@ -37,6 +38,8 @@ class VerbsQueuePair final : public QueuePair {
 
   const std::shared_ptr<Domain> domain_;
   const QueuePairOptions options_;
+  const Quirks quirks_ = Quirks::Of(domain_->device().caps().provider);
+  bool abandoned_ = false;  // The NIC may still have an earlier queue pair, whose handle is gone.
   Verbs<ibv_qp> qp_;
   // mlx5 takes a send in any state, and loses one that comes before the connection.
   std::atomic<bool> is_new_ = true;

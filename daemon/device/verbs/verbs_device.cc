@@ -2,7 +2,9 @@
 
 #include <endian.h>
 #include <fcntl.h>
+#include <ifaddrs.h>
 #include <net/if.h>
+#include <netinet/in.h>
 #include <sys/stat.h>
 
 #include <algorithm>
@@ -16,6 +18,7 @@
 #include "base/mapping.h"
 #include "daemon/device/sysfs.h"
 #include "daemon/device/topology.h"
+#include "daemon/device/verbs/quirks.h"
 #include "daemon/device/verbs/verbs_domain.h"
 #include "daemon/support/error.h"
 
@@ -41,6 +44,7 @@ std::string ProviderOf(const ibv_device& device, const ibv_device_attr& attribut
   const std::string driver = LinkName(absl::StrCat(device.ibdev_path, "/device/driver"));
   if (driver.empty()) return "unknown";
   if (driver == "bnxt_en") return "bnxt_re";
+  if (driver == "hns3") return "hns";
   if (driver == "ice" || driver == "i40e") return "irdma";
   return std::string(absl::StripSuffix(driver.substr(0, driver.find('.')), "_core"));
 }
@@ -48,7 +52,7 @@ std::string ProviderOf(const ibv_device& device, const ibv_device_attr& attribut
 // Only a kernel and provider that know the call get as far as looking at the descriptor.
 bool TakesDmaBufs(ibv_pd* pd) {
   return ibv_reg_dmabuf_mr(pd, 0, PageSize(), 0, -1, IBV_ACCESS_LOCAL_WRITE) == nullptr &&
-         errno != EOPNOTSUPP && errno != EPROTONOSUPPORT && errno != ENOSYS && errno != ENOTTY;
+         errno == EBADF;
 }
 
 bool SameFile(int a, int b) {
@@ -105,6 +109,37 @@ GidEntry Convert(const ibv_gid_entry& entry) {
   return result;
 }
 
+// The IP addresses of this network namespace, as GIDs.
+absl::StatusOr<std::vector<Gid>> OwnAddresses() {
+  ifaddrs* list = nullptr;
+  if (getifaddrs(&list) != 0) {
+    return SystemError(Reason::kDevice, errno, "cannot list the host's IP addresses");
+  }
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(list, freeifaddrs);
+  std::vector<Gid> addresses;
+  for (const ifaddrs* each = list; each != nullptr; each = each->ifa_next) {
+    const int family = each->ifa_addr != nullptr ? each->ifa_addr->sa_family : AF_UNSPEC;
+    if (family == AF_INET6) {
+      const in6_addr& six = reinterpret_cast<const sockaddr_in6*>(each->ifa_addr)->sin6_addr;
+      std::memcpy(addresses.emplace_back().bytes.data(), &six, sizeof six);
+    } else if (family == AF_INET) {
+      const in_addr& four = reinterpret_cast<const sockaddr_in*>(each->ifa_addr)->sin_addr;
+      Gid mapped{{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff}};
+      std::memcpy(&mapped.bytes[12], &four, sizeof four);
+      addresses.push_back(mapped);
+    }
+  }
+  return addresses;
+}
+
+// The table also has the addresses of containers' interfaces on this NIC. Their interface numbers
+// mean nothing here, and they come and go with the container.
+bool IsOurs(const GidEntry& entry, std::span<const Gid> own) {
+  if (entry.type == GidType::kInfiniBand || std::ranges::count(own, entry.gid) > 0) return true;
+  // A port has a link-local GID even if IPv6 is off.
+  return !entry.gid.IsIpv4() && entry.gid.IsLinkLocal() && !entry.interface.empty();
+}
+
 // For a port whose GIDs name no interface: IPoIB, or RoCE with its interface down.
 std::string InterfaceOf(const ibv_device& device, int port) {
   if (auto parent = ReadAttribute(absl::StrCat(device.ibdev_path, "/parent"))) return *parent;
@@ -140,14 +175,15 @@ absl::StatusOr<DeviceCaps> QueryCaps(ibv_context* context) {
   ASSIGN_OR_RETURN(const Verbs<ibv_pd> pd, AllocatePd(context));
   const auto count = [](int value) { return static_cast<uint32_t>(std::max(value, 0)); };
   const auto depth = [](int value) { return static_cast<uint8_t>(std::clamp(value, 0, 255)); };
+  const std::string provider = ProviderOf(*context->device, nic);
   DeviceCaps caps{
-      .provider = ProviderOf(*context->device, nic),
+      .provider = provider,
       .firmware = std::string(nic.fw_ver, strnlen(nic.fw_ver, sizeof(nic.fw_ver))),
       .guid = be64toh(nic.sys_image_guid != 0 ? nic.sys_image_guid : nic.node_guid),
       .dmabuf = TakesDmaBufs(pd.get()),
       .direct = CanBeImported(context->device),
-      .atomics = nic.atomic_cap != IBV_ATOMIC_NONE,
-      .refusal_events = ProviderOf(*context->device, nic) != "rxe",
+      .atomics = nic.atomic_cap != IBV_ATOMIC_NONE && !Quirks::Of(provider).wrong_fetch_and_add,
+      .refusal_events = provider != "rxe",
       .max_region_bytes = nic.max_mr_size,
       .max_regions = count(nic.max_mr),
       .max_queue_depth = count(nic.max_qp_wr),
@@ -203,11 +239,13 @@ absl::StatusOr<std::vector<Port>> QueryPorts(ibv_context* context) {
   if (filled < 0) {
     return SystemError(Reason::kDevice, static_cast<int>(-filled), "cannot read the GID table");
   }
+  ASSIGN_OR_RETURN(const std::vector<Gid> own, OwnAddresses());
   for (const ibv_gid_entry& entry : std::span(table).first(filled)) {
     // An InfiniBand port fills unused entries with the subnet's prefix.
     const bool unused = entry.gid_type == IBV_GID_TYPE_IB && entry.gid.global.interface_id == 0;
     if (unused || entry.port_num - 1 >= ports.size()) continue;
-    ports[entry.port_num - 1].gids.push_back(Convert(entry));
+    GidEntry gid = Convert(entry);
+    if (IsOurs(gid, own)) ports[entry.port_num - 1].gids.push_back(std::move(gid));
   }
   for (Port& port : ports) {
     if (!port.gids.empty()) port.interface = port.gids.front().interface;

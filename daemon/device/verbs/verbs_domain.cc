@@ -25,6 +25,9 @@ absl::Status RegistrationError(const Device& device, bool dmabuf, uint64_t lengt
     hint = dmabuf ? " (the GPU's BAR1 window may be full, or the NIC out of keys)"
                   : " (the daemon's memlock limit may be too low, or the NIC out of keys)";
   }
+  if (error == EFAULT && !dmabuf) {
+    hint = " (before Linux 6.2, a read-only descriptor's memfd must be sealed with F_SEAL_WRITE)";
+  }
   if (error == EPERM && !dmabuf) hint = " (the daemon's memlock limit may be 0)";
   if (error == EAGAIN) {
     return Error(Reason::kExhausted, "%s: the limit of the daemon's rdma cgroup is reached", what);
@@ -65,9 +68,21 @@ absl::StatusOr<Domain::Registration> VerbsDomain::DoRegister(const RegisterArgs&
   return Registration{mr, mr->lkey, mr->rkey};
 }
 
+bool VerbsDomain::IsAbandoned(uint32_t lkey) {
+  const absl::MutexLock lock(&mu_);
+  return abandoned_.contains(lkey);
+}
+
 absl::Status VerbsDomain::DoDeregister(const Registration& registration) {
-  const int error = ErrnoOf(ibv_dereg_mr(static_cast<ibv_mr*>(registration.handle)));
+  const auto [error, freed] =
+      IsAbandoned(registration.lkey)
+          ? Destroyed{EIO, true}
+          : CallDestroy(ibv_dereg_mr, static_cast<ibv_mr*>(registration.handle));
   if (error == 0 || IsGone(pd_->context, error)) return absl::OkStatus();
+  if (freed) {
+    const absl::MutexLock lock(&mu_);
+    abandoned_.insert(registration.lkey);
+  }
   // An importer can destroy a region under us. The kernel then no longer knows the handle.
   if (own_context_ && (error == ENOENT || error == EINVAL)) return absl::OkStatus();
   return SystemError(Reason::kDevice, error, device().name() + " cannot deregister a region");

@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <optional>
+#include <set>
 
 #include "daemon/device/device.h"
 #include "daemon/device/verbs/handles.h"
@@ -18,6 +19,8 @@ class VerbsDomain final : public Domain {
   std::optional<DomainExport> exported() const override;
 
  private:
+  bool IsAbandoned(uint32_t lkey) ABSL_LOCKS_EXCLUDED(mu_);
+
   absl::StatusOr<Registration> DoRegister(const RegisterArgs& request) override;
   absl::Status DoDeregister(const Registration& registration) override;
   absl::StatusOr<std::shared_ptr<CompletionQueue>> DoCreateCompletionQueue(
@@ -27,6 +30,9 @@ class VerbsDomain final : public Domain {
 
   Verbs<ibv_context> own_context_;
   Verbs<ibv_pd> pd_;
+  absl::Mutex mu_;
+  // The keys of regions that the NIC may still have, and whose handles are gone.
+  std::set<uint32_t> abandoned_ ABSL_GUARDED_BY(mu_);
 };
 
 }  // namespace rdmareg

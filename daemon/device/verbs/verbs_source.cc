@@ -13,6 +13,11 @@
 #include "daemon/device/verbs/verbs_device.h"
 
 namespace rdmareg {
+namespace {
+
+bool IsExclusion(const std::string& name) { return name.starts_with('^'); }
+
+}  // namespace
 
 VerbsSource::VerbsSource(std::vector<std::string> names, const std::string& root)
     : names_(std::move(names)),
@@ -21,7 +26,8 @@ VerbsSource::VerbsSource(std::vector<std::string> names, const std::string& root
       watch_(root + "/dev") {}
 
 bool VerbsSource::Wants(const std::string& name) const {
-  return names_.empty() || absl::c_linear_search(names_, name);
+  if (absl::c_linear_search(names_, "^" + name)) return false;
+  return absl::c_all_of(names_, IsExclusion) || absl::c_linear_search(names_, name);
 }
 
 DeviceSource::Found VerbsSource::Scan() {
@@ -81,7 +87,7 @@ void VerbsSource::ExplainMissing(int list_error, Found& found) const {
                         "(ibverbs-providers), and check that /dev/infiniband has its node");
   }
   for (const std::string& name : names_) {
-    explain(name, "there is no such NIC; `rdma link` lists them");
+    if (!IsExclusion(name)) explain(name, "there is no such NIC; `rdma link` lists them");
   }
 }
 

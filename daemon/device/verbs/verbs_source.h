@@ -15,7 +15,8 @@ class VerbsDevice;
 // The host's NICs. Each scan tries again those that were skipped or have failed.
 class VerbsSource final : public DeviceSource {
  public:
-  // No `names` means all. `root` is the directory that has "dev" and "sys".
+  // No `names` means all, and "^NAME" leaves one out. `root` is the directory that has "dev" and
+  // "sys".
   explicit VerbsSource(std::vector<std::string> names, const std::string& root = "");
 
   Found Scan() override;

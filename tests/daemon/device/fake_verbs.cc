@@ -2,7 +2,9 @@
 
 #include <endian.h>
 #include <fcntl.h>
+#include <ifaddrs.h>
 #include <net/if.h>
+#include <netinet/in.h>
 #include <sys/eventfd.h>
 #include <sys/stat.h>
 
@@ -59,8 +61,13 @@ template <typename T>
 int Destroy(T* object, int error = 0) {
   const Lock lock(mu);
   if (NicOf(object->context).gone) error = EIO;
-  if (error == 0 || NicOf(object->context).gone) world->objects.erase(object);
-  return error;
+  const bool freed =
+      error == 0 || (error == EIO && std::getenv("RDMAV_ALLOW_DISASSOC_DESTROY") != nullptr);
+  if (freed) {
+    EXPECT_EQ(world->objects.erase(object), 1);
+  }
+  errno = error;
+  return freed ? 0 : error;
 }
 
 Context* NewContext(Nic& nic, int cmd_fd) {
@@ -68,6 +75,13 @@ Context* NewContext(Nic& nic, int cmd_fd) {
   context.device = &nic;
   context.cmd_fd = cmd_fd;
   context.async_fd = eventfd(0, EFD_SEMAPHORE);
+  context.ops.post_recv = [](ibv_qp*, ibv_recv_wr*, ibv_recv_wr**) { return 0; };
+  context.ops.post_send = [](ibv_qp* qp, ibv_send_wr* chain, ibv_send_wr**) {
+    const Lock lock(mu);
+    int& length = NicOf(qp->context).fake.chains.emplace_back();
+    for (; chain != nullptr; chain = chain->next) ++length;
+    return 0;
+  };
   return &context;
 }
 
@@ -96,7 +110,7 @@ void FakeVerbs::Plug(const FakeNic& fake) {
   absl::SNPrintF(nic.ibdev_path, sizeof(nic.ibdev_path), "%s/%s", root_.path(), sysfs);
   root_.Remove(pci + "/driver");
   root_.Link(sysfs + "/device", pci);
-  root_.Link(pci + "/driver", "sys/bus/pci/drivers/mlx5_core");
+  root_.Link(pci + "/driver", "sys/bus/pci/drivers/" + fake.driver);
   root_.Write(pci + "/numa_node", "1\n");
   root_.Write(sysfs + "/ports/1/rate", "400 Gb/sec (4X NDR)\n");
   root_.Write(std::string("dev/infiniband/") + nic.dev_name);
@@ -191,6 +205,7 @@ int ibv_query_device(ibv_context* context, ibv_device_attr* out) {
           .max_cqe = 4096,
           .max_qp_rd_atom = 16,
           .max_qp_init_rd_atom = 8};
+  out->atomic_cap = NicOf(context).fake.atomics ? IBV_ATOMIC_HCA : IBV_ATOMIC_NONE;
   out->phys_port_cnt = NicOf(context).fake.ports.size();
   return NicOf(context).gone ? EIO : 0;
 }
@@ -229,6 +244,31 @@ ssize_t _ibv_query_gid_table(ibv_context* context, ibv_gid_entry* entries, size_
     }
   }
   return static_cast<ssize_t>(count);
+}
+
+// The namespace has the address of every entry that is not foreign.
+int getifaddrs(ifaddrs** list) noexcept {
+  const Lock lock(mu);
+  *list = nullptr;
+  for (const Nic& nic : world->nics) {
+    for (const FakePort& port : nic.fake.ports) {
+      for (const auto& [index, entry] : port.gids) {
+        if (entry.foreign) continue;
+        const Gid gid = Must(Gid::Parse(entry.address));
+        auto* const address = new sockaddr_in6{.sin6_family = AF_INET6};
+        std::memcpy(&address->sin6_addr, gid.bytes.data(), gid.bytes.size());
+        *list = new ifaddrs{.ifa_next = *list, .ifa_addr = reinterpret_cast<sockaddr*>(address)};
+      }
+    }
+  }
+  return 0;
+}
+
+void freeifaddrs(ifaddrs* list) noexcept {
+  while (list != nullptr) {
+    delete reinterpret_cast<sockaddr_in6*>(list->ifa_addr);
+    delete std::exchange(list, list->ifa_next);
+  }
 }
 
 int ibv_get_async_event(ibv_context* context, ibv_async_event* event) {
@@ -311,7 +351,7 @@ int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attributes, int mask) {
   if (attributes->qp_state != IBV_QPS_RTR) return 0;
   nic.connected = *attributes;
   nic.connected_mask = mask;
-  return nic.connect_error;
+  return nic.connect_timeouts-- > 0 ? ETIMEDOUT : nic.connect_error;
 }
 
 int ibv_dealloc_pd(ibv_pd* pd) { return Destroy(pd); }

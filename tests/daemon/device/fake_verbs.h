@@ -23,6 +23,7 @@ struct FakePort {
   struct Entry {
     std::string address;
     ibv_gid_type type = IBV_GID_TYPE_ROCE_V2;
+    bool foreign = false;  // It belongs to another network namespace.
   };
   std::map<uint32_t, Entry> gids = {{0, {"10.0.0.1"}}};  // RoCE entries are on the interface "lo".
 };
@@ -32,6 +33,8 @@ struct FakeNic {
   std::vector<FakePort> ports = {FakePort()};
   ibv_transport_type transport = IBV_TRANSPORT_IB;
   std::string pci_address = "0000:3b:00.0";
+  std::string driver = "mlx5_core";
+  bool atomics = false;
   bool has_provider = true;
   // The errno values of calls; 0 is success.
   int open_error = 0;
@@ -41,7 +44,8 @@ struct FakeNic {
   int register_error = 0;
   int deregister_error = 0;
   int connect_error = 0;
-  bool can_reset = true;  // A queue pair. irdma cannot.
+  int connect_timeouts = 0;  // So many attempts time out first.
+  bool can_reset = true;     // A queue pair. irdma cannot.
 
   // What the NIC has been told.
   unsigned last_access = 0;
@@ -49,6 +53,7 @@ struct FakeNic {
   ibv_qp_attr connected{};
   int connected_mask = 0;
   bool scatters_to_completions = false;  // As mlx5 decides it, for the last queue pair.
+  std::vector<int> chains;               // The number of requests in each post of sends.
   uint32_t queue_pairs_made = 0;
   ibv_qp* last_queue_pair = nullptr;
 };

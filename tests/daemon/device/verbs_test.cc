@@ -2,6 +2,7 @@
 #include <sys/stat.h>
 
 #include "daemon/device/route.h"
+#include "daemon/device/verbs/quirks.h"
 #include "daemon/device/verbs/verbs_source.h"
 #include "tests/daemon/device/fake_verbs.h"
 
@@ -129,6 +130,7 @@ TEST_F(Verbs, ARemovedNicsRegionsCountAsDeregistered) {
   Start({{.name = "nic", .deregister_error = EIO}});
   const auto old = device();
   Memory memory(*Must(old->CreateDomain()), 64);
+  EXPECT_TRUE(Fails(memory.region.Deregister(), Reason::kDevice, "cannot deregister"));
   EXPECT_TRUE(Fails(memory.region.Deregister(), Reason::kDevice, "cannot deregister"));
 
   fake.Unplug("nic");
@@ -297,6 +299,57 @@ TEST_F(Verbs, AQueuePairThatCannotBeResetIsReplaced) {
   EXPECT_OK(end.pair->Reset());
   EXPECT_NE(end.pair->number(), number);
   EXPECT_OK(end.pair->Connect({.remote_gid = Ip("10.0.0.2")}));
+}
+
+TEST_F(Verbs, OnlyABadDescriptorShowsThatDmaBufsWork) {
+  Start({{.name = "nic", .dmabuf_error = EINVAL}});
+  EXPECT_FALSE(device()->caps().dmabuf);
+}
+
+TEST_F(Verbs, AnExcludedNicIsLeftAlone) {
+  Start({{.name = "management"}, {.name = "other"}}, {"^management"});
+  EXPECT_EQ(set()->devices().size(), 1);
+  EXPECT_EQ(device()->name(), "other");
+  EXPECT_TRUE(set()->skipped().empty());
+}
+
+TEST_F(Verbs, AContainersAddressIsNeverChosen) {
+  Start({{"nic", {{.gids = {{2, {.address = "10.9.0.7", .foreign = true}}, {4, {"10.0.0.1"}}}}}}});
+  EXPECT_EQ(Index(), 4);
+}
+
+TEST_F(Verbs, ConnectOutlastsAFewTimeoutsOfAddressResolution) {
+  Start({{.name = "nic", .connect_timeouts = 3}});
+  EXPECT_OK(Connect({}, {.remote_gid = Ip("10.0.0.2")}));
+}
+
+TEST_F(Verbs, TheFaultsOfAnOldBroadcomProviderAreAvoided) {
+  ASSERT_GE(RdmaCoreRelease(), 34);
+  if (RdmaCoreRelease() >= 47) GTEST_SKIP() << "this host's rdma-core has the fixes";
+  Start({{.name = "nic", .driver = "bnxt_en", .atomics = true},
+         {.name = "other", .pci_address = "0000:3c:00.0", .atomics = true}});
+  EXPECT_FALSE(device()->caps().atomics);
+  EXPECT_TRUE(set()->devices().at(1)->caps().atomics);
+
+  const End end(Must(device()->CreateDomain()), {});
+  const uint32_t number = end.pair->number();
+  EXPECT_OK(end.pair->Reset());
+  EXPECT_NE(end.pair->number(), number);
+
+  EXPECT_OK(end.pair->Connect({.remote_gid = Ip("10.0.0.2")}));
+  const Sge piece{.length = 8};
+  const SendRequest full{.local = {&piece, 1}};
+  EXPECT_OK(end.pair->PostSend(std::vector{full, full, SendRequest{}, full}).status);
+  EXPECT_EQ(fake.Look("nic").chains, (std::vector{2, 2}));
+}
+
+TEST_F(Verbs, HnsIsGivenNoAddressToCopyAMessageTo) {
+  Start({{.name = "nic", .driver = "hns3"}});
+  const End end(Must(device()->CreateDomain()), {});
+  const Sge piece{.length = 8};
+  EXPECT_OK(end.pair->PostReceive(std::vector{ReceiveRequest{}}).status);
+  EXPECT_TRUE(Fails(end.pair->PostReceive(std::vector{ReceiveRequest{.local = {&piece, 1}}}).status,
+                    Reason::kUnsupported, "immediate"));
 }
 
 }  // namespace
