@@ -319,3 +319,26 @@ def test_a_pinned_tensor_is_pinned_and_never_staged(client):
     torch = start_torch()
     tensor = rdmareg.gpu.pinned_tensor(client, (4, 1024), torch.bfloat16)
     assert tensor.is_pinned() and client.register(tensor[1], "rw").path == "memfd"
+
+
+@pytest.mark.parametrize("staged", [False, True])
+def test_kv_pages_go_from_gpu_to_gpu_between_two_daemons(start_daemon, staged):
+    torch = start_torch()
+    prefill, decode = (rdmareg.connect(start_daemon().client_dir) for _ in range(2))
+    page, count = 32 << 10, 4096
+    blocks = torch.randint(256, (count, page), dtype=torch.uint8, device="cuda")
+    pool = torch.zeros(2 * count, page, dtype=torch.uint8, device="cuda")
+    server = decode.listen("127.0.0.1:0", secret=b"secret")
+    server.offer("kv", decode.register(pool, force_staging=staged), "rw")
+    peer = prefill.dial(server.address, secret=b"secret")
+    pool.fill_(7)  # Other requests' blocks, which no staging copy has seen.
+    torch.cuda.synchronize()
+
+    places = torch.randperm(2 * count)[:count]
+    pages = rdmareg.Pages(prefill.register(blocks, force_staging=staged), peer.lookup("kv"),
+                          range(0, count * page, page), (places * page).tolist(), page)
+    peer.write_pages(pages, notice=b"request 7")
+    assert server.next_notice().data == b"request 7"
+    expected = torch.full_like(pool, 7)
+    expected[places] = blocks
+    assert torch.equal(pool, expected)

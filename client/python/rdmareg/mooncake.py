@@ -274,7 +274,7 @@ class TransferEngine:
 
     def transfer_sync(
         self, target_hostname: str, buffer: int, peer_buffer_address: int, length: int,
-        opcode: TransferOpcode, notify: TransferNotify | None = None, transport_hint: str = ""
+        opcode: int, notify: TransferNotify | None = None, transport_hint: str = ""
     ) -> int:
         return self.batch_transfer_sync(
             target_hostname, [buffer], [peer_buffer_address], [length], opcode, notify)
@@ -296,7 +296,7 @@ class TransferEngine:
     @_on_failure(_FAILED)
     def batch_transfer_sync(
         self, target_hostname: str, buffers: Sequence[int], peer_buffer_addresses: Sequence[int],
-        lengths: Sequence[int], opcode: TransferOpcode, notify: TransferNotify | None = None,
+        lengths: Sequence[int], opcode: int, notify: TransferNotify | None = None,
         transport_hint: str = ""
     ) -> int:
         lists = buffers, peer_buffer_addresses, lengths
@@ -327,7 +327,7 @@ class TransferEngine:
     @_on_failure(0)
     def batch_transfer_async(
         self, target_hostname: str, buffers: Sequence[int], peer_buffer_addresses: Sequence[int],
-        lengths: Sequence[int], opcode: TransferOpcode, transport_hint: str = ""
+        lengths: Sequence[int], opcode: int, transport_hint: str = ""
     ) -> int:
         """Returns the batch's id."""
         batch = self._submit(target_hostname, buffers, peer_buffer_addresses, lengths, opcode, None)
@@ -381,7 +381,7 @@ class TransferEngine:
 
     def _submit(
         self, name: str, buffers: Sequence[int], peer_addresses: Sequence[int],
-        lengths: Sequence[int], opcode: TransferOpcode, notify: TransferNotify | None
+        lengths: Sequence[int], opcode: int, notify: TransferNotify | None
     ) -> _Batch:
         if not len(buffers) == len(peer_addresses) == len(lengths):
             raise Error("invalid", "the lists of buffers, addresses and lengths differ in length")
