@@ -37,6 +37,10 @@ Status StagingBuffer::SyncToPeer(std::span<const Range> ranges, Deadline deadlin
 }
 
 Status StagingBuffer::SyncFromPeer(std::span<const Range> ranges, Deadline deadline) {
+  if (offers_ > 0) {
+    return Fail(Reason::kInvalid,
+                "the server copies what peers write to an offered lease; do not sync it");
+  }
   if (overlaps_ != nullptr) return Copy(Direction::kOut, ranges, deadline, true);
   // The copy is at best an old one, which would overwrite the program's bytes.
   return Fail(Reason::kDenied,

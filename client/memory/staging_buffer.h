@@ -36,6 +36,9 @@ class StagingBuffer final : public Buffer {
   // Call it once the copy has been filled, before it is registered for peers to write.
   void AllowRemoteWrite(std::shared_ptr<StagingOverlaps> overlaps);
 
+  // While peers are offered it, the copy has whatever they are moving and nothing else of use.
+  void CountOffers(int change) { offers_ += change; }
+
   // Whether a read or a receive is bringing in bytes that lie among these ranges.
   bool Awaits(std::span<const Range> ranges);
 
@@ -64,6 +67,7 @@ class StagingBuffer final : public Buffer {
   std::shared_ptr<StagingMemory> memory_;
   std::shared_ptr<StagingOverlaps> overlaps_;  // Only if peers can write.
   StagingOverlaps::Entry* entry_ = nullptr;
+  std::atomic<int> offers_ = 0;
   std::atomic<bool> invalid_ = false;
   std::shared_mutex copying_;  // It guards no field: each copy shares it, and Invalidate takes it.
 };

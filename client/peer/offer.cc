@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "client/memory/staging_buffer.h"
+
 namespace rdmareg::client::peer {
 namespace {
 
@@ -43,6 +45,22 @@ Result<Offer::Part> Offer::Part::Of(Lease& lease, std::string key, Access access
 Result<Lease*> Offer::Part::On(const char* device) const {
   if (!memory.regions.exclusive() && HasKeysOn(*lease, device)) return lease;
   return memory.regions.On(device);
+}
+
+void Offer::Pin() const {
+  for (const Part& part : parts) {
+    part.lease->Pin();
+    if (StagingBuffer* const staging = StagingBuffer::Of(*part.lease->buffer()))
+      staging->CountOffers(1);
+  }
+}
+
+void Offer::Unpin(Service& service) const {
+  for (const Part& part : parts) {
+    if (StagingBuffer* const staging = StagingBuffer::Of(*part.lease->buffer()))
+      staging->CountOffers(-1);
+    service.Unpin(*part.lease);
+  }
 }
 
 void Offer::AddRegionsTo(std::vector<Regions::Of>& all) {

@@ -25,6 +25,9 @@ struct Offer {
     Memory memory;
   };
 
+  void Pin() const;
+  void Unpin(Service& service) const;
+
   // For Regions::Register.
   void AddRegionsTo(std::vector<Regions::Of>& all);
   // Whether Regions::Register has left a NIC without keys.

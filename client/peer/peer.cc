@@ -155,6 +155,14 @@ void Peer::OnSurvey() {
   Advance();
 }
 
+// What has been sent over TCP would otherwise land after its transfer had ended.
+void Peer::Drain(const Status& why, Deadline deadline) {
+  closing_.Update(why);
+  scheduler_.CancelAll(why);
+  Advance();
+  static_cast<void>(service_.WaitUntil(changed_, deadline, [&] { return scheduler_.idle(); }));
+}
+
 void Peer::End(const Status& why) {
   if (!ended_.ok()) return;
   ended_ = why;
@@ -166,7 +174,10 @@ void Peer::End(const Status& why) {
 
 Status Peer::Close() {
   const Service::Lock lock(service_);
-  End(Fail(Reason::kFlushed, "the connection to %s has been closed", address_.c_str()));
+  const Status why =
+      Fail(Reason::kFlushed, "the connection to %s has been closed", address_.c_str());
+  Drain(why, Clock::now() + kPatienceForSlices);
+  End(why);
   return Await(service_.client().NewDeadline(), "the daemon to close the rails",
                [&] { return rails_.Count(Rail::State::kClosing) == 0; });
 }
@@ -359,6 +370,7 @@ Status Peer::Post(const std::shared_ptr<Transfer>& transfer) {
   const uint64_t connection = connections_;
   for (const RangeList& list : transfer->lists) RDMAREG_TRY(Refresh(*list.part.offer));
   if (!connected_ || connection != connections_) return failure_;
+  RDMAREG_TRY(closing_);
   scheduler_.Add(transfer);
   Advance();
   return {};
@@ -378,7 +390,9 @@ Status Peer::Wait(const Transfer& transfer, Deadline deadline) {
 
 void Peer::Cancel(Transfer& transfer) {
   const Service::Lock lock(service_);
-  scheduler_.Cancel(transfer);
+  scheduler_.Cancel(
+      transfer,
+      Fail(Reason::kCancelled, "the transfer was cancelled; part of it may have been carried out"));
   Advance();
 }
 

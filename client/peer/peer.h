@@ -88,6 +88,7 @@ class Peer final : public Service::Member,
 
   void Tick(Deadline now) override;
   void OnSurvey() override;
+  void Drain(const Status& why, Deadline deadline) override;
   void End(const Status& why) override;
 
   void Connect();
@@ -122,6 +123,7 @@ class Peer final : public Service::Member,
   const Options options_;
   Condition changed_;
   Signal transfers_ended_;
+  Status closing_;
   Status ended_;
   uint64_t next_id_ = 1;
 

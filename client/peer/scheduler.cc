@@ -60,12 +60,14 @@ void Scheduler::Add(std::shared_ptr<Transfer> added) {
   Review(transfer);
 }
 
-void Scheduler::Cancel(Transfer& transfer) {
+void Scheduler::Cancel(Transfer& transfer, const Status& why) {
   if (transfer.ended) return;
   // Only the peer knows whether its queue has taken the notice.
-  if (transfer.notifying) return peer_.Send(Retract{transfer.id});
-  Fail(transfer, client::Fail(Reason::kCancelled,
-                              "the transfer was cancelled; part of it may have been carried out"));
+  transfer.notifying ? peer_.Send(Retract{transfer.id}) : Fail(transfer, why);
+}
+
+void Scheduler::CancelAll(const Status& why) {
+  for (const auto& [id, transfer] : std::unordered_map(transfers_)) Cancel(*transfer, why);
 }
 
 void Scheduler::Advance() {

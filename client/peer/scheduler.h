@@ -23,7 +23,8 @@ class Scheduler {
       : service_(service), peer_(peer), rails_(rails) {}
 
   void Add(std::shared_ptr<Transfer> transfer);
-  void Cancel(Transfer& transfer);
+  void Cancel(Transfer& transfer, const Status& why);
+  void CancelAll(const Status& why);
   // Has the transfers that found no path look again.
   void Retry() { ready_.merge(stalled_); }
   void Advance();

@@ -158,7 +158,7 @@ Status Server::AddOffer(const std::string& name, std::shared_ptr<Offer> offer) {
   const Service::Lock lock(service_);
   RDMAREG_TRY(vacant());
   offer->id = RandomId();
-  for (const Offer::Part& part : offer->parts) part.lease->Pin();
+  offer->Pin();
   std::vector<Regions::Of> all;
   offer->AddRegionsTo(all);
   Regions::Register(service_, all);
@@ -237,7 +237,7 @@ Status Server::Dispose(std::vector<std::shared_ptr<Offer>> offers, const Status&
   if (!leases.empty())
     released = service_.Unlocked([&] { return service_.client().Release(leases); });
   for (auto& offer : offers) {
-    for (const Offer::Part& part : offer->parts) service_.Unpin(*part.lease);
+    offer->Unpin(service_);
     service_.Discard(std::move(offer));
   }
   return released;

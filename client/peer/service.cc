@@ -132,6 +132,8 @@ void Service::Remove(const Member& member) {
 
 void Service::EndMembers() {
   const Lock lock(*this);
+  const Deadline deadline = Clock::now() + kPatienceForSlices;
+  for (const auto& member : std::vector(members_)) member->Drain(Closed(), deadline);
   closed_ = true;
   host_.status = Closed();
   for (const auto& member : std::vector(members_)) member->End(host_.status);

@@ -27,6 +27,9 @@ namespace rdmareg::client::peer {
 
 using Condition = std::condition_variable_any;
 
+// By then a peer has answered for the slices that it was sent, or has been found dead.
+inline constexpr std::chrono::seconds kPatienceForSlices{5};
+
 class Service {
  public:
   // A server or a peer.
@@ -36,6 +39,8 @@ class Service {
     virtual void Tick(Deadline now) = 0;
     // The daemon has had news, so `host` may have changed and leases may have lost keys.
     virtual void OnSurvey() = 0;
+    // Fails its transfers, and waits until their bytes can no longer land. It lets go of the lock.
+    virtual void Drain(const Status& why, Deadline deadline) {}
     // It stops for good and leaves the service, without waiting for anything.
     virtual void End(const Status& why) = 0;
   };

@@ -68,6 +68,9 @@ Status Stream::Tick(Deadline now) {
   // Unread input means that it is this side which has been held up.
   if (now - heard_at_ >= kMaxSilence &&
       (!established_ || paused_ || WaitFor(socket_.get(), POLLIN, now) == 0)) {
+    // The kernel would go on sending the bytes of transfers that are about to fail.
+    const linger abort{.l_onoff = 1};
+    setsockopt(socket_.get(), SOL_SOCKET, SO_LINGER, &abort, sizeof abort);
     return Fail(Reason::kPeer, "it has not answered for %d s",
                 static_cast<int>(kMaxSilence.count()));
   }
@@ -234,6 +237,10 @@ Result<bool> Stream::TakePayload(Receiver& receiver) {
 
 // A payload goes straight to its memory, and whatever follows it to the buffer.
 Result<bool> Stream::Read() {
+  // The dialler may have failed its transfers by now, and then their bytes must not land.
+  if (role_ == Role::kListener && established_ && Clock::now() - spoke_at_ >= kMaxSilence) {
+    return Fail(Reason::kPeer, "this process has been held up for too long to answer it");
+  }
   if (start_ > 0) std::memmove(input_.data(), buffered().data(), buffered().size());
   end_ -= std::exchange(start_, 0);
   // The buffer grows only as a long message really arrives, and shrinks after it.

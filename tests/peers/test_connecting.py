@@ -180,6 +180,19 @@ def test_a_dead_server_is_reported_and_found_again(daemons, kind, client, spawn,
     assert second.run("bytes(pool.memory)") == pattern(4 * MIB)
 
 
+def test_a_server_that_was_stopped_drops_the_bytes_of_failed_writes(daemons, client, spawn):
+    other = spawn(daemons[1])
+    peer = client.dial(other.run(SERVE, address="127.0.0.1:0", secret=SECRET), secret=SECRET)
+    remote = peer.lookup("pool")
+    os.kill(other.pid, signal.SIGSTOP)
+    os.waitpid(other.pid, os.WUNTRACED)
+    with refused("peer"):
+        peer.write(client.register(b"late"), remote).wait()
+    os.kill(other.pid, signal.SIGCONT)
+    wait_for_event(client, "peer_connected")
+    assert other.run("bytes(pool.memory[:4])") == bytes(4)
+
+
 def test_a_server_hears_of_a_dialler_that_dies_but_not_of_one_that_leaves(daemons, client, spawn):
     server, other = client.listen("127.0.0.1:0"), spawn(daemons[0])
     other.run("client = rdmareg.connect(); client.dial(address).close()", address=server.address)

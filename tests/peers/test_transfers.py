@@ -171,6 +171,36 @@ def test_a_transfer_outlives_its_handle_and_its_lease(pair):
     assert pool.memory == pattern(4 * MIB)
 
 
+def test_a_transfer_outlives_its_peer_object(pair):
+    pool, _ = pair.offer(16 * MIB)
+    peer = pair.here.dial(pair.server.address, secret=SECRET)
+    peer.write(pair.source(pattern(16 * MIB)), peer.lookup("pool"), notice=b"")
+    del peer
+    assert pair.server.next_notice().data == b""
+    assert pool.memory == pattern(16 * MIB)
+
+
+def test_nothing_lands_after_a_close_has_cut_a_transfer_short(pair):
+    pool, _ = pair.offer(8 * MIB)
+    source = pair.source(b"x" * (8 * MIB))
+    for _ in range(10):
+        with pair.here.dial(pair.server.address, secret=SECRET) as peer:
+            peer.write(source, peer.lookup("pool"))
+        at_the_close = bytes(pool.memory[::KIB])
+        pair.peer.notify(b"the server has had its turn")
+        assert pool.memory[::KIB] == at_the_close
+        pool.memory[:] = bytes(8 * MIB)
+
+
+def test_an_offered_lease_is_not_synced_by_hand(pair):
+    leases = pair.there.register([bytearray(10), bytearray()], "w", allow_staging=True)
+    pair.server.offer("pool", leases)
+    with refused("invalid", "do not sync"):
+        leases[0].sync("from_peer")
+    pair.server.withdraw("pool")
+    leases[0].sync("from_peer")
+
+
 def test_a_release_ends_the_regions_on_further_nics(pair, daemons):
     _, remote = pair.offer(4 * MIB)
     before = daemons[0].status()["leases"]

@@ -34,6 +34,7 @@ __all__ = ["TransferEngine", "TransferNotify", "TransferOpcode"]
 _FAILED, _NOT_REGISTERED, _OVERLAPPED = -1, -3, -7
 _OFFER = re.compile("mooncake/([0-9a-f]+)/([0-9a-f]+)")
 _BYTES_PER_SECOND = 10**9  # A transfer's time limit grows at this rate.
+_FOR_EVER = 1e9  # Seconds.
 
 _log = logging.getLogger(__name__)
 _Value = TypeVar("_Value")
@@ -104,7 +105,7 @@ class _Batch:
         finally:
             if not self.transfer.done:
                 self.transfer.cancel()
-                self.transfer.wait()
+                self.transfer.wait(_FOR_EVER)
 
 
 def _on_failure(result: object) -> Callable[[_Method], _Method]:
@@ -195,7 +196,7 @@ class TransferEngine:
         self, buffer_addresses: Sequence[int], capacities: Sequence[int], location: str = "*"
     ) -> int:
         """All of them or none. Memory that the NIC cannot reach is staged."""
-        client, _ = self._started()
+        client = self._connected()
         if len(buffer_addresses) != len(capacities):
             raise Error("invalid", "the lists of addresses and capacities differ in length")
         added = [(int(start), int(size)) for start, size in zip(buffer_addresses, capacities)]
@@ -230,7 +231,7 @@ class TransferEngine:
 
     @_on_failure(0)
     def allocate_managed_buffer(self, length: int) -> int:
-        lease = self._started()[0].allocate(max(length, 1), devices=self._devices)
+        lease = self._connected().allocate(max(length, 1), devices=self._devices)
         start = lease.pointer or 0
         with self._registering:
             self._add([(start, lease.length, lease)])
@@ -354,6 +355,17 @@ class TransferEngine:
         if self._session is None:
             raise Error("invalid", "the engine has not been initialized")
         return self._session
+
+    def _connected(self) -> Client:
+        """The library reconnects by itself after a restart, but may not have done so yet."""
+        client = self._started()[0]
+        try:
+            client.epoch
+        except Error as error:
+            if error.reason != "unavailable":
+                raise
+            client.reconnect()
+        return client
 
     def _add(self, buffers: list[tuple[int, int, Lease]]) -> None:
         for count, (start, size, lease) in enumerate(buffers):

@@ -1,6 +1,8 @@
 from __future__ import annotations
 
 import functools
+import _thread
+import contextlib
 from collections import deque
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
@@ -17,6 +19,8 @@ from .._transfer.peers import Remote
 from .._transfer.queue import Completion
 from .server import LIST, MAP
 from .wakeups import Wakeups
+
+_FOR_EVER = 1e9  # Seconds.
 
 
 @dataclass(frozen=True)
@@ -73,8 +77,8 @@ class Transfer:
 class Peer:
     """A connection to a server, from `client.dial()`. Thread-safe.
 
-    It ends with `close`, its `with` block or its client, or once neither it nor a Transfer of it
-    is referred to.
+    It ends with `close`, its `with` block or its client. If you drop it instead, it ends once its
+    transfers have.
 
     Each transfer takes a `notice` of up to 4,096 bytes, which the server gets after all of the
     bytes. It first waits for `stream` and `event`, by default the framework's current stream, for
@@ -89,6 +93,13 @@ class Peer:
         self._wakeups = Wakeups()
         # What each transfer needs kept, since the program may drop it and its leases.
         self._under_way: deque[tuple[_native.Transfer, object]] = deque()
+
+    def __del__(self) -> None:
+        with contextlib.suppress(AttributeError, Error, RuntimeError):  # Unborn, forked or exiting.
+            self._forget_ended()
+            if self._under_way:
+                # Unlike `threading`, this takes no lock that the collector may have interrupted.
+                _thread.start_new_thread(_outlast, (self._under_way, self._handle, self._client))
 
     def __enter__(self) -> Peer:
         return self
@@ -206,6 +217,11 @@ class Peer:
                 return
             if _native.transfer_test(oldest[0]) is None:
                 return self._under_way.appendleft(oldest)
+
+
+def _outlast(under_way: Iterable[tuple[_native.Transfer, object]], *handles: object) -> None:
+    for transfer, _ in under_way:
+        _native.transfer_wait(transfer, _FOR_EVER)
 
 
 def _pages_of(local: Local, remote: Remote, offset: int) -> list[Pages]:

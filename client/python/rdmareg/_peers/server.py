@@ -68,8 +68,8 @@ class Server:
             shape, parts = ONE, [expect(leases, Lease)]
         for lease in parts:
             expect(lease, Lease)._usable()
-            if lease._guard and lease._guard.partial:
-                lease._guard.admit(0, lease.length or 1)
+            if lease._guard and lease._guard.partial and "w" in (access or lease.access):
+                lease._guard.admit(0, lease.length)
         # A peer may read at once, so the work that fills the memory must be over.
         for lease in parts:
             if stream := _order.native([lease], None, None, None)[0]:
