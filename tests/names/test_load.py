@@ -67,6 +67,30 @@ def test_a_name_that_holds_something_else_is_replaced_only_on_request(client, tm
         assert bytes(client.load(name, path, replace=True)["w"]) == b"file"
 
 
+def test_an_update_that_comes_during_a_load_is_not_lost(client, tmp_path):
+    client.load("model", save(tmp_path / "old", w=b"old!"))
+    trainer = client.attach("model", writable=True, framework="bytes")
+
+    def train(*_):
+        with trainer.updating():
+            trainer["w"][:] = b"mine"
+
+    with refused("exists", "has been updated"):
+        client.load("model", save(tmp_path / "new", w=b"new!"), progress=train)
+    assert bytes(client.attach("model")["w"]) == b"mine"
+
+
+def test_published_weights_are_not_removed_to_make_room(start_daemon, tmp_path):
+    daemon = start_daemon('[defaults]\nlimits.bytes = "3MiB"')
+    with rdmareg.connect(str(daemon.client_dir)) as client:
+        client.publish("model", {"w": np.ones(2 << 20, np.uint8)}).release()
+        wait_until(lambda: client.names()[0].expires_in is not None)
+        with refused("quota"):
+            client.load("model", save(tmp_path / "file", w=bytes(4 << 20)), replace=True)
+        assert client.attach("model")["w"].all()
+        client.remove("model")
+
+
 def test_an_update_is_neither_served_as_the_file_nor_lost_unless_it_failed(client, tmp_path):
     path = save(tmp_path / "file", w=b"file")
     client.load("model", path)

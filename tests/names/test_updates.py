@@ -49,6 +49,17 @@ def changes(client, count):
     return found
 
 
+def test_mistakes_that_would_update_nothing_or_lock_nothing_are_refused(client):
+    model = client.publish("policy", {"bias": np.zeros(2)})
+    with model.updating() as lock:
+        model["bias"] += 1
+        with refused("invalid", "write into the tensor"):
+            model.update(bias=np.full(2, 7))
+    with refused("stale", "lock has ended"), lock:
+        pass
+    assert list(client.attach("policy")["bias"]) == [1, 1]
+
+
 def test_an_update_makes_a_version_and_keeps_the_memory_and_the_keys(client):
     made = put(client, "weights", b"one", metadata=b"step 1")
     found = client.open("weights")

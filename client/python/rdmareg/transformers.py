@@ -91,6 +91,7 @@ def from_pretrained(
     settings = {**json.loads(model.config.to_json_string(use_diff=False)), "_name_or_path": None}
     choices = [arguments.get(key) for key in _CHOOSING]
     source = digest("transformers", weights, hub["subfolder"], kind, settings, repr(choices))
+    once = Once(client, name, source, "torch", replace, wait)
 
     @functools.cache
     def read() -> dict[str, Any]:
@@ -99,10 +100,12 @@ def from_pretrained(
 
     def fill(replacing: bool) -> list[NamedLease]:
         assert client and name
-        return _model.publish(client, name, read(), "r", gpu or "host", None, source, ttl=ttl,
+        tensors = read()
+        once.check_replaceable()
+        return _model.publish(client, name, tensors, "r", gpu or "host", None, source, ttl=ttl,
                               replace=replacing).leases
 
-    state = Once(client, name, source, "torch", replace, wait).attach_or_fill(fill)
+    state = once.attach_or_fill(fill)
     read.cache_clear()
     if local and _identify_files(Path(path, hub["subfolder"])) != weights:
         raise Error("stale", f"{path!r} changed while it was read; load it again once its writer "

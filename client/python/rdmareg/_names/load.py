@@ -54,6 +54,7 @@ def load(
     with contextlib.ExitStack() as closing:
         checkpoint = open_checkpoint(path, closing)
         source = digest("safetensors", [file.identity for file in checkpoint.files], gpu)
+        once = Once(client, name, source, framework, replace, wait)
 
         def fill(replacing: bool) -> list[NamedLease]:
             leases: list[NamedLease] = []
@@ -68,13 +69,15 @@ def load(
                 copy_files(client, leases[0], reads, meter(progress, f"loading {name}"))
                 for file in checkpoint.files:
                     file.check_unchanged()
+                if replacing:
+                    once.check_replaceable()
                 leases[0].commit()
                 return leases
             except BaseException as error:
                 _model.abandon(leases, error)
                 raise
 
-        state = Once(client, name, source, framework, replace, wait).attach_or_fill(fill)
+        state = once.attach_or_fill(fill)
     return state
 
 

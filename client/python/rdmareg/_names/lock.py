@@ -47,6 +47,8 @@ class NameLock:
         self._handle = _native.name_lock(leases[0], mode, order["timeout"])
 
     def __enter__(self) -> NameLock:
+        if not self._held:
+            raise Error("stale", "this lock has ended; call `reading` or `updating` for each block")
         return self
 
     def __exit__(self, kind: object, *exception: object) -> None:

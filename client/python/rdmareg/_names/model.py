@@ -11,9 +11,10 @@ import json
 import sys
 import traceback
 import warnings
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Callable
 
 from .. import _native
 from .._errors import Error
@@ -26,7 +27,7 @@ from .._objects.layout import Layout
 from .._objects.span import Span
 from . import buffers as _named
 from .buffers import Gpu, NamedLease
-from .lock import Lockable
+from .lock import Lockable, NameLock
 
 if TYPE_CHECKING:
     from .._client import Client
@@ -43,6 +44,7 @@ class Model(collections.OrderedDict[str, Any], Lockable):
     """
 
     _metadata: Any
+    _update: Callable[[], NameLock | None] = staticmethod(lambda: None)  # A weak reference.
 
     def __init__(self, *items: Any) -> None:
         super().__init__(*items)
@@ -51,6 +53,18 @@ class Model(collections.OrderedDict[str, Any], Lockable):
     def __reduce__(self) -> Any:
         state = {"_metadata": self._metadata} if hasattr(self, "_metadata") else None
         return collections.OrderedDict, (), state, None, iter(self.items())
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if (update := self._update()) and update._held and value is not self.get(key):
+            raise Error("invalid", f"assigning to {key!r} would not change the name's memory; "
+                        "write into the tensor, as with `copy_` or `[:] =`")
+        super().__setitem__(key, value)
+
+    def updating(self, metadata: bytes | None = None, **options: Any) -> NameLock:
+        """Takes the write lock, as a named lease does. Meanwhile no key can be assigned to."""
+        lock = super().updating(metadata, **options)
+        self._update = weakref.ref(lock)
+        return lock
 
     def __enter__(self) -> Model:
         return self

@@ -72,6 +72,11 @@ class Once:
         release(held)
         return state
 
+    def check_replaceable(self) -> None:
+        """For the end of a long `fill`, since the name may have been updated meanwhile."""
+        if not self.replace and (info := self._info()):
+            self._loaded_from(info)
+
     def _try(self, write: Callable[[], object], deadline: float) -> None:
         """If another process is writing, this only pauses."""
         try:
@@ -129,8 +134,14 @@ class Once:
             return fill(True)
         except Error as error:
             old = self._info() if error.reason in ("exhausted", "quota") else None
-            if not old or old.expires_in is None:
+            # What was published or updated may exist nowhere else.
+            if not old or old.expires_in is None or not (old.state == "incomplete"
+                                                         or self._loaded_from(old)):
                 raise
         # There is no room for both versions, and nobody uses the outdated one.
         self.client.remove(self.name)
-        return fill(False)
+        try:
+            return fill(False)
+        except Error as error:
+            raise Error(error.reason, f"{error.message}. The outdated {self.name} was removed to "
+                        "make room") from None
