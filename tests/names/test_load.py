@@ -164,9 +164,13 @@ def test_a_gpu_gets_each_byte_once_through_bounded_host_memory(daemon, spawn, tm
         from rdmareg._names import file_copy
         file_copy.WINDOW_BYTES = 1 << 18
         client, library, used = rdmareg.connect(), ctypes.CDLL(library), []
-        state = client.load("model", path, to=1, framework="bytes",
-                            progress=lambda *_: used.append(client.quota()["host_bytes"].used))
-        counts = [library.standin_count(call) for call in (b"Create", b"Allocate", b"bytes copied")]
+        calls, counts = (b"Create", b"Allocate", b"bytes copied"), []
+
+        def look(*_):
+            used.append(client.quota()["host_bytes"].used)
+            counts[:] = map(library.standin_count, calls)
+
+        state = client.load("model", path, to=1, framework="bytes", progress=look)
 
         def digest(memory):
             rdmareg.gpu.copy(landing := bytearray(len(memory)), memory)
