@@ -85,6 +85,12 @@ inline Result<Endpoint*> Unwrap(rdmareg_endpoint* handle) {
   return handle->object.get();
 }
 
+// For the calls of a cache hit: NULL where Unwrap would fail.
+[[gnu::always_inline]] inline Lease* Usable(const rdmareg_lease* handle) {
+  auto* const lease = reinterpret_cast<Lease*>(const_cast<rdmareg_lease*>(handle));
+  return lease == nullptr || lease->released() || lease->owner().stamp().forked() ? nullptr : lease;
+}
+
 inline rdmareg_lease* Wrap(Lease* lease) { return reinterpret_cast<rdmareg_lease*>(lease); }
 
 // Guards `body`, which takes the object behind the handle.

@@ -48,6 +48,21 @@ Status Sync(const Lease& lease, uint32_t direction, std::span<const Range> range
                                            : buffer.SyncFromPeer(in_buffer, deadline);
 }
 
+[[gnu::noinline]] rdmareg_reason FindSegment(const rdmareg_lease* lease, const char* device,
+                                             rdmareg_segment* segment) {
+  return With(lease, [&](const Lease& self) -> Status {
+    RDMAREG_TRY(NotNull(segment, "segment"));
+    RDMAREG_ASSIGN(const auto all, self.Segments(device));
+    if (all.size() != 1) {
+      return Fail(Reason::kMismatch,
+                  "the NIC limits a region's size, so the lease has %zu segments; ask for them all",
+                  all.size());
+    }
+    *segment = all.front();
+    return {};
+  });
+}
+
 }  // namespace
 
 extern "C" {
@@ -104,17 +119,11 @@ rdmareg_reason rdmareg_lease_segments(const rdmareg_lease* lease, const char* de
 
 rdmareg_reason rdmareg_lease_segment(const rdmareg_lease* lease, const char* device,
                                      rdmareg_segment* segment) {
-  return With(lease, [&](const Lease& self) -> Status {
-    RDMAREG_TRY(NotNull(segment, "segment"));
-    RDMAREG_ASSIGN(const auto all, self.Segments(device));
-    if (all.size() != 1) {
-      return Fail(Reason::kMismatch,
-                  "the NIC limits a region's size, so the lease has %zu segments; ask for them all",
-                  all.size());
-    }
-    *segment = all.front();
-    return {};
-  });
+  const Lease* const self = Usable(lease);
+  return self != nullptr && segment != nullptr &&
+                 Client::Of(*self).cache().TrySegment(*self, device, *segment)
+             ? RDMAREG_OK
+             : FindSegment(lease, device, segment);
 }
 
 rdmareg_reason rdmareg_sync(const rdmareg_lease* lease, uint32_t direction,

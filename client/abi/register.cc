@@ -66,9 +66,8 @@ rdmareg_reason HitOrElse(rdmareg_client* client, const void* pointer, size_t len
 }
 
 [[gnu::always_inline]] inline bool TryRelease(rdmareg_lease* handle) {
-  auto* const lease = reinterpret_cast<Lease*>(handle);
-  return lease == nullptr || (!lease->released() && !lease->owner().stamp().forked() &&
-                              Client::Of(*lease).TryRelease(*lease));
+  Lease* const lease = Usable(handle);
+  return lease != nullptr ? Client::Of(*lease).TryRelease(*lease) : handle == nullptr;
 }
 
 // A lease's operations may have ended without anybody having polled for them.

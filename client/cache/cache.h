@@ -10,6 +10,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <cstring>
 #include <memory>
 #include <unordered_map>
 #include <unordered_set>
@@ -45,6 +46,7 @@ class Cache {
     const IndexEntry* const found = index_.Find(query);
     if (found == nullptr) return {};
     const IndexEntry entry = *found;  // Or each store below would have it read again.
+    __builtin_prefetch(&sole_segments_[entry.slot]);
     ++shard.hits;
     return {Hold(shard, entry.registration, entry.slot, query.start - entry.start, query.length,
                  Shard::kUsed),
@@ -56,6 +58,17 @@ class Cache {
     const Shards::Reader lock(shards_, *lease.shard_);
     if (EmptiesOwner(lease)) return false;
     Free(lease);
+    return true;
+  }
+
+  // Fills `segment` if that takes no more than a copy. `device` may be NULL.
+  [[gnu::always_inline]] bool TrySegment(const Lease& lease, const char* device,
+                                         rdmareg_segment& segment) {
+    const Shards::Reader lock(shards_, *lease.shard_);
+    const SoleSegment& sole = sole_segments_[lease.slot_];
+    if (sole.device == nullptr || !Current()) return false;
+    if (device != nullptr && std::strcmp(device, sole.device) != 0) return false;
+    segment = {sole.address + lease.offset_, lease.length_, sole.lkey, sole.rkey};
     return true;
   }
 
@@ -103,6 +116,15 @@ class Cache {
   rdmareg_statistics statistics();
 
  private:
+  // A copy of a registration's keys, which are otherwise four pointers away. It has a device only
+  // while they are live, form one segment, and need no word from a GPU's driver.
+  struct SoleSegment {
+    const char* device = nullptr;
+    uint64_t address = 0;
+    uint32_t lkey = 0;
+    uint32_t rkey = 0;
+  };
+
   [[gnu::always_inline]] bool Current() const RDMAREG_REQUIRES_SHARED(shards_) {
     return connection_ != nullptr && connection_->alive() &&
            connection_->generation() == generation_;
@@ -151,6 +173,7 @@ class Cache {
   Index index_ RDMAREG_GUARDED_BY(shards_);
   KeepList kept_ RDMAREG_GUARDED_BY(shards_);
   Registrations slots_ RDMAREG_GUARDED_BY(shards_);
+  std::vector<SoleSegment> sole_segments_ RDMAREG_GUARDED_BY(shards_);  // By slot.
   std::vector<uint32_t> free_slots_ RDMAREG_GUARDED_BY(shards_);
   std::unordered_map<uint64_t, Registration*> by_id_
       RDMAREG_GUARDED_BY(shards_);  // On this connection.

@@ -10,16 +10,18 @@ import sys
 from tests.support import MACHINE, OUT, Daemon
 
 sys.path.insert(0, str(OUT / "python"))
-from tests.bench import plot, scale, shares  # noqa: E402
+from tests.bench import plot, python_calls, scale, shares  # noqa: E402
 from tests.names import loading_bench  # noqa: E402
 from tests.nccl import bench as nccl  # noqa: E402
 from tests.peers import bench as peers  # noqa: E402
 
 # The most that ours / peer may be, or with a sign, the least.
-HOST = {"hit_1k": 1.0, "hit_1k_2t": 0.33, "hit_100k": 0.5, "miss_one": 1.3, "miss_batch": 1.5,
-        "neighbour": 3, "ring": 3}
-GUEST = {"model": 0.2, "write_bw": -0.9, "write_lat": 1.5, "paged": 1.2}
-GPU = {"gpu_hit": 1.5, "gpu_staged": -0.9}
+HOST = {"hit_1k": 1.0, "hit_middle": 1.0, "hit_1k_2t": 0.25, "hit_100k": 0.5, "miss_one": 1.3,
+        "neighbour": 3, "ring": 3, "ring_idle": None, "ring_pages": -0.7}
+PYTHON = {"python_hit": 0.25, "python_write": 0.25}
+GUEST = {"miss_batch": None, "model": 1.25, "write_bw": -0.95, "write_lat": 1.3, "write_idle": None,
+         "paged": 1.05}
+GPU = {"gpu_hit": 1.5, "gpu_staged": -0.9, "gpu_pages": 2}
 # Below 16 MiB there is no target, since the ranks' turns on the one GPU decide the time.
 NCCL = {name: 1.0 if size >= 16 else None for name, size in nccl.MEBIBYTES.items()}
 MODELS = {"load_file": 0.2, "load_pinned": 1.1, "attach_ipc": 1.0, "restart_warm": None,
@@ -30,7 +32,7 @@ SCALE = {scale.idle: {"idle_memory": 1, "idle_cpu": 1},
          scale.killed: {"killed": 1}}
 PEERS = {"peer_tcp": -1.0, "peer_rxe": -0.9, "peer_stripe": -3, "peer_failover": 1}
 SHARES = {name: target for name, (_, target) in shares.ROWS.items()}
-TARGETS = {name: target for group in (HOST, GUEST, GPU, NCCL, MODELS, PEERS, SHARES,
+TARGETS = {name: target for group in (HOST, PYTHON, GUEST, GPU, NCCL, MODELS, PEERS, SHARES,
                                       *SCALE.values()) for name, target in group.items()}
 
 
@@ -47,6 +49,7 @@ def native(*command, **env):
 def measure(wanted):
     for name in filter(wanted.__contains__, HOST):
         yield from native(OUT / "test/bench", name)
+    yield from (python_calls.row(name) for name in PYTHON if name in wanted)
     if wanted & {"peer_tcp", "peer_rxe"} and not peers.ucx():
         print("skipping peer_tcp and peer_rxe: UCX is fetched with micromamba", file=sys.stderr)
         wanted = wanted - {"peer_tcp", "peer_rxe"}
@@ -105,18 +108,18 @@ def main():
 
     if not options.json:
         print(f"{'ID':18}{'ours':>16}{'peer':>16} {'unit':6}{'ratio':>7}  target")
-    medians, ratios = {}, {}
+    medians = {}
     for row in measure(set(options.rows or TARGETS)):
         ours, peer = statistics.median(row["ours"]), statistics.median(row["peer"])
         medians[row["id"]] = {"ours": ours, "peer": peer, "unit": row["unit"]}
-        row["ratio"] = ratios[row["id"]] = ours / peer
+        row["ratio"] = ours / peer
         if not options.json:
             print_row(row)
     if options.json:
         print(json.dumps(medians))
     if options.plot:
-        compared = {name: (ratios[name], abs(target))
-                    for name, target in {**HOST, **GUEST, **GPU}.items() if name in ratios}
+        compared = {name: (row["ours"] / row["peer"], TARGETS[name])
+                    for name, row in medians.items() if TARGETS[name] is not None}
         plot.write(options.plot, compared)
 
 

@@ -19,12 +19,22 @@ namespace {
 constexpr size_t kCalls = 500'000;
 constexpr size_t kAllocations = 1'000;
 
+// UCX's transports keep their keys behind the region like this.
+struct UcxRegion {
+  ucs_rcache_region_t region;
+  uint32_t rkey;
+};
+
+ucs_status_t GiveKey(void*, ucs_rcache_t*, void*, ucs_rcache_region_t* region, uint16_t) {
+  reinterpret_cast<UcxRegion*>(region)->rkey = 1;
+  return UCS_OK;
+}
+
 // With no memory hooks, no check of page frames and no limit that would evict.
 ucs_rcache_t* NewUcxCache() {
-  static constexpr ucs_rcache_ops_t kOperations{.mem_reg = [](auto...) { return UCS_OK; },
-                                                .mem_dereg = [](auto...) {},
-                                                .dump_region = [](auto...) {}};
-  const ucs_rcache_params_t parameters{.region_struct_size = sizeof(ucs_rcache_region_t),
+  static constexpr ucs_rcache_ops_t kOperations{
+      .mem_reg = GiveKey, .mem_dereg = [](auto...) {}, .dump_region = [](auto...) {}};
+  const ucs_rcache_params_t parameters{.region_struct_size = sizeof(UcxRegion),
                                        .alignment = PageSize(),
                                        .max_alignment = PageSize(),
                                        .ops = &kOperations,
@@ -54,13 +64,14 @@ void Settle(size_t rank) {
 // Nanoseconds for one call, as each thread sees it.
 template <typename Use>
 double Time(const std::vector<std::vector<void*>>& orders, Use use) {
+  const size_t size = PageSize();
   return 1e9 / kCalls * Seconds([&] {
            std::vector<std::jthread> threads;
            threads.reserve(orders.size());
            for (const std::vector<void*>& order : orders) {
              threads.emplace_back([&, rank = threads.size()] {
                Settle(rank);
-               for (void* const page : order) use(page);
+               for (void* const page : order) Require(use(page, size) != 0, "no key");
              });
            }
          });
@@ -68,40 +79,47 @@ double Time(const std::vector<std::vector<void*>>& orders, Use use) {
 
 }  // namespace
 
-void Hit(const char* id, size_t regions, int threads) {
-  const size_t size = PageSize();
-  Client client = *Client::Connect({.keep_count = regions});
+void Hit(const char* id, HitLoad load) {
+  const size_t region_bytes = load.pages_each * PageSize();
+  // A key that peers can write with is exact, so it would serve no part of its region.
+  const rdmareg_register_options options{
+      .size = sizeof options,
+      .access = load.pages_each == 1 ? RDMAREG_ACCESS_REMOTE_WRITE : RDMAREG_ACCESS_REMOTE_READ,
+      .flags = RDMAREG_KEEP};
+  Client client = *Client::Connect({.keep_count = load.regions});
+  const auto ours = [&](void* pointer, size_t length) {
+    rdmareg_lease* lease = nullptr;
+    rdmareg_segment segment;
+    Check(rdmareg_register(client.get(), pointer, length, &options, &lease));
+    Check(rdmareg_lease_segment(lease, nullptr, &segment));
+    Check(rdmareg_release(lease));
+    return segment.rkey;
+  };
+  const auto peer = [cache = NewUcxCache()](void* pointer, size_t length) {
+    ucs_rcache_region_t* region = nullptr;
+    Require(ucs_rcache_get(cache, pointer, length, PROT_READ | PROT_WRITE, nullptr, &region) == 0,
+            "UCX failed");
+    const uint32_t rkey = reinterpret_cast<UcxRegion*>(region)->rkey;
+    ucs_rcache_region_put(cache, region);
+    return rkey;
+  };
+
   std::vector<Lease> allocations;
   std::vector<void*> pages;
   while (allocations.size() < kAllocations) {
     rdmareg_lease_info info{.size = sizeof info};
-    allocations.push_back(*client.Allocate(regions / kAllocations * size));
+    allocations.push_back(*client.Allocate(load.regions / kAllocations * region_bytes));
     Check(rdmareg_lease_get_info(allocations.back().get(), &info));
-    for (size_t at = 0; at < info.length; at += size) {
+    for (size_t at = 0; at < info.length; at += PageSize()) {
       pages.push_back(static_cast<std::byte*>(info.pointer) + at);
+      if (at % region_bytes != 0) continue;
+      ours(pages.back(), region_bytes);
+      peer(pages.back(), region_bytes);
     }
   }
 
-  const rdmareg_register_options options{
-      .size = sizeof options, .access = RDMAREG_ACCESS_REMOTE_WRITE, .flags = RDMAREG_KEEP};
-  const auto ours = [&](void* page) {
-    rdmareg_lease* lease = nullptr;
-    Check(rdmareg_register(client.get(), page, size, &options, &lease));
-    Check(rdmareg_release(lease));
-  };
-  const auto peer = [&, cache = NewUcxCache()](void* page) {
-    ucs_rcache_region_t* region = nullptr;
-    Require(ucs_rcache_get(cache, page, size, PROT_READ | PROT_WRITE, nullptr, &region) == UCS_OK,
-            "UCX failed");
-    ucs_rcache_region_put(cache, region);
-  };
-  for (void* const page : pages) {
-    ours(page);
-    peer(page);
-  }
-
   std::mt19937_64 random(1);
-  std::vector orders(threads, std::vector<void*>(kCalls));
+  std::vector orders(load.threads, std::vector<void*>(kCalls));
   for (std::vector<void*>& order : orders) {
     for (void*& page : order) page = pages[random() % pages.size()];
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <thread>
 
 namespace rdmareg::bench {
 
@@ -24,6 +25,11 @@ void Compare(const char* id, const char* unit, int rounds, const Round& ours, co
 void Fail(const std::string& what) {
   std::fprintf(stderr, "bench: %s\n", what.c_str());
   std::_Exit(EXIT_FAILURE);
+}
+
+double AfterIdle(const std::function<void()>& work) {
+  std::this_thread::sleep_for(std::chrono::seconds(1));
+  return 1e6 * Seconds(work);
 }
 
 double Quantile(std::vector<double> figures, double fraction) {

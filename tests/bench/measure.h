@@ -29,6 +29,9 @@ double Seconds(Work work) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
+// Microseconds that `work` takes once everything has had a second to fall asleep.
+double AfterIdle(const std::function<void()>& work);
+
 double Quantile(std::vector<double> figures, double fraction);
 
 }  // namespace rdmareg::bench

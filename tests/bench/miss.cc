@@ -4,13 +4,11 @@
 #include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
-#include <sys/socket.h>
 
 #include <thread>
 #include <vector>
 
 #include "base/mapping.h"
-#include "base/packet.h"
 #include "tests/bench/rows.h"
 
 namespace rdmareg::bench {
@@ -73,17 +71,6 @@ double TimeEmptyCall(grpc::GenericStub& stub, grpc::CompletionQueue& queue) {
          });
 }
 
-// Blocks in recvmsg, as a program with nothing else to do would.
-void ReceiveBlocking(int socket) {
-  std::byte byte{};
-  iovec data{&byte, 1};
-  PacketControl control;
-  msghdr message{
-      .msg_iov = &data, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control};
-  Require(recvmsg(socket, &message, 0) == 1, "the other side has gone");
-  OwnDescriptors(message);
-}
-
 }  // namespace
 
 void MissOne() {
@@ -100,39 +87,6 @@ void MissOne() {
   Compare(
       "miss_one", "us", 11, [&] { return Quantile(TimeMisses(client), 0.5); },
       [&] { return server.While(peer); });
-}
-
-void MissBatch() {
-  int ends[2];
-  Require(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends) == 0, "cannot make sockets");
-  const std::byte byte[1] = {};
-  const Child echo([&] {
-    do ReceiveBlocking(ends[1]);
-    while (SendPacket(ends[1], byte) == 0);
-  });
-
-  Client client = *Client::Connect();
-  const auto ours = [&] {
-    std::vector<UniqueFd> fds;
-    std::vector<BatchItem> items;
-    for (int i = 0; i < kCalls; ++i) {
-      items.emplace_back(fds.emplace_back(NewMemfd(PageSize())).get(), 0, PageSize());
-    }
-    std::vector<Result<Lease>> leases;
-    const double seconds = Seconds([&] { leases = client.RegisterBatch(items, kWritable); });
-    for (const Result<Lease>& lease : leases) lease.status().Raise();
-    return 1e6 * seconds / kCalls;
-  };
-  const UniqueFd fd = NewMemfd(PageSize());
-  const auto peer = [&] {
-    return 1e6 / kCalls * Seconds([&] {
-             for (int i = 0; i < kCalls; ++i) {
-               Require(SendPacket(ends[0], byte, std::array{fd.get()}) == 0, "cannot send");
-               ReceiveBlocking(ends[0]);
-             }
-           });
-  };
-  Compare("miss_batch", "us", 15, ours, [&] { return echo.While(peer); });
 }
 
 // The other tenant registers and releases as fast as it can, from four clients.

@@ -1,5 +1,7 @@
 #include "tests/bench/plain_verbs.h"
 
+#include <vector>
+
 #include "tests/bench/measure.h"
 
 namespace rdmareg::bench {
@@ -54,9 +56,21 @@ void PlainVerbs::Connect(ibv_qp* pair, const ibv_qp* other) {
                          IBV_QP_MAX_QP_RD_ATOMIC);
 }
 
+const ibv_mr* PlainVerbs::Register(void* memory, size_t bytes) const {
+  return Made(ibv_reg_mr(pd_, memory, bytes, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE));
+}
+
 // It sleeps, since a spinning thread would take a processor from Soft-RoCE.
-void PlainVerbs::Run(std::span<ibv_send_wr> requests) {
-  for (ibv_send_wr& request : requests.first(requests.size() - 1)) request.next = &request + 1;
+void PlainVerbs::Write(const ibv_mr& source, const ibv_mr& target, const Scatter& scatter) {
+  std::vector<ibv_sge> pieces(scatter.from.size());
+  std::vector<ibv_send_wr> requests(pieces.size());
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    pieces[i] = {reinterpret_cast<uintptr_t>(source.addr) + scatter.from[i],
+                 static_cast<uint32_t>(scatter.page_bytes), source.lkey};
+    requests[i] = {.sg_list = &pieces[i], .num_sge = 1, .opcode = IBV_WR_RDMA_WRITE};
+    requests[i].wr.rdma = {reinterpret_cast<uintptr_t>(target.addr) + scatter.to[i], target.rkey};
+    if (i > 0) requests[i - 1].next = &requests[i];
+  }
   requests.back().send_flags = IBV_SEND_SIGNALED;
   ibv_send_wr* refused = nullptr;
   ibv_cq* woken = nullptr;

@@ -3,7 +3,7 @@
 
 #include <infiniband/verbs.h>
 
-#include <span>
+#include "tests/bench/side.h"
 
 namespace rdmareg::bench {
 
@@ -16,8 +16,9 @@ class PlainVerbs {
   PlainVerbs();
 
   ibv_pd* pd() const { return pd_; }
-  // Posts the list at once, and waits for the last request, which alone is signalled.
-  void Run(std::span<ibv_send_wr> requests);
+  const ibv_mr* Register(void* memory, size_t bytes) const;
+  // Posts all the pages at once, and waits for the last, which alone is signalled.
+  void Write(const ibv_mr& source, const ibv_mr& target, const Scatter& scatter);
 
  private:
   void Connect(ibv_qp* pair, const ibv_qp* other);

@@ -1,5 +1,8 @@
-// A write through the rings against the least that two processes can do.
+// Writes through the rings against the least that could be done without them.
+#include <sys/eventfd.h>
+
 #include <atomic>
+#include <cstring>
 
 #include "base/mapping.h"
 #include "tests/bench/rows.h"
@@ -44,6 +47,54 @@ void Ring() {
   Compare(
       "ring", "ns", 15, [&] { return time(ours); },
       [&] { return echo.While([&] { return time(peer); }); });
+}
+
+// The peer wakes a sleeping process, and spins until that answers.
+void RingAfterIdle() {
+  const UniqueFd ping(eventfd(0, 0));
+  const UniqueFd pong(eventfd(0, EFD_NONBLOCK));
+  eventfd_t value = 0;
+  const Child echo([&] {
+    while (eventfd_read(ping.get(), &value) == 0) eventfd_write(pong.get(), 1);
+  });
+  Side near(PageSize());
+  Side far(PageSize());
+  near.Connect(far);
+  const auto ours = [&] {
+    near.Write(0, 8, 0);
+    near.Collect(1);
+  };
+  const auto peer = [&] {
+    eventfd_write(ping.get(), 1);
+    while (eventfd_read(pong.get(), &value) != 0) sched_yield();
+  };
+  Compare(
+      "ring_idle", "us", 9, [&] { return AfterIdle(ours); },
+      [&] { return echo.While([&] { return AfterIdle(peer); }); });
+}
+
+void RingPages() {
+  const Scatter scatter(32'768, 4096);
+  Side near(scatter.pool_bytes);
+  Side far(scatter.pool_bytes);
+  near.Connect(far);
+  const auto ours = [&] {
+    near.WritePages(scatter);
+    near.Collect(1);
+  };
+  const auto peer = [&] {
+    for (size_t i = 0; i < scatter.from.size(); ++i) {
+      std::memcpy(far.memory + scatter.to[i], near.memory + scatter.from[i], scatter.page_bytes);
+    }
+  };
+  const auto rate = [&](auto work) {
+    std::memset(near.memory, ++*reinterpret_cast<uint8_t*>(near.memory), scatter.pool_bytes);
+    const double seconds = Seconds(work);
+    for (const uint64_t at : scatter.to) Require(far.memory[at] == *near.memory, "a page is wrong");
+    return static_cast<double>(scatter.from.size()) / seconds / 1e6;
+  };
+  Compare(
+      "ring_pages", "M/s", 15, [&] { return rate(ours); }, [&] { return rate(peer); });
 }
 
 }  // namespace rdmareg::bench

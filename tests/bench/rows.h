@@ -11,24 +11,30 @@
 
 #include "base/unique_fd.h"
 #include "tests/bench/measure.h"
+#include "tests/bench/side.h"
 
 namespace rdmareg::bench {
 
-void Hit(const char* id, size_t regions, int threads);
+struct HitLoad {
+  size_t regions;
+  size_t pages_each = 1;  // Each call asks for one page of a region.
+  int threads = 1;
+};
+
+void Hit(const char* id, HitLoad load);
 void MissOne();
-void MissBatch();
 void Neighbour();
 void Ring();
+void RingAfterIdle();
+void RingPages();
 
 // In the guest.
+void MissBatch();
 void Model();
 void WriteBandwidth();
 void WriteLatency();
+void WriteAfterIdle();
 void Paged();
-
-inline void Check(rdmareg_reason reason) {
-  if (reason != RDMAREG_OK) Fail(rdmareg_last_error());
-}
 
 // Sealed, with its pages allocated.
 UniqueFd NewMemfd(size_t size);
@@ -48,22 +54,6 @@ class Child {
   void Stop() const;
 
   pid_t pid_;
-};
-
-// One side of a connection, with memory that the other side may write.
-struct Side {
-  explicit Side(size_t bytes);
-  void Connect(Side& other);
-  void Write(uint64_t offset, uint64_t length, uint64_t remote_offset, uint32_t flags = 0);
-  // Waits for this many completions.
-  void Collect(size_t count);
-
-  Client client;
-  Lease lease;
-  std::byte* memory = nullptr;
-  rdmareg_endpoint* endpoint = nullptr;
-  rdmareg_queue* queue = nullptr;
-  rdmareg_remote* remote = nullptr;  // The other side's memory.
 };
 
 }  // namespace rdmareg::bench

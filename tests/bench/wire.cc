@@ -1,15 +1,10 @@
-// The rows that need a NIC: Soft-RoCE, in the guest.
-#include <fcntl.h>
-#include <linux/udmabuf.h>
-#include <sys/ioctl.h>
-
-#include <algorithm>
+// Transfers against plain verbs: Soft-RoCE, in the guest.
 #include <atomic>
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
-#include <random>
+#include <fstream>
 #include <thread>
 
 #include "base/mapping.h"
@@ -21,14 +16,17 @@ namespace {
 
 constexpr int kRounds = 5;
 
-// Runs both ends of a perftest program, and returns a column of its result.
-double Perftest(const std::string& arguments, int column) {
+// The shell command that runs both ends of a perftest program.
+std::string BothEnds(const std::string& arguments) {
   const std::string program = arguments + " -d rxe0 -x 1 -F";
-  const std::string script = program + " >/dev/null 2>&1 & " +
-                             "until ss -Hltn sport 18515 | grep -q .; do sleep 0.1; done; " +
-                             program + " 127.0.0.1 2>/dev/null | awk '$1 ~ /^[0-9]+$/ {print $" +
-                             std::to_string(column) + "}'; wait";
-  // Under emulation perftest sometimes fails to calibrate its clock, and reports 0 or infinity.
+  return program + " >/dev/null 2>&1 & " +
+         "until ss -Hltn sport 18515 | grep -q .; do sleep 0.1; done; " + program +
+         " 127.0.0.1 2>/dev/null";
+}
+
+// Under emulation perftest sometimes fails to calibrate its clock, and reports 0 or infinity.
+double TypicalLatency(const std::string& arguments) {
+  const std::string script = BothEnds(arguments) + " | awk '$1 ~ /^[0-9]+$/ {print $5}'; wait";
   for (int attempt = 0; attempt < 20; ++attempt) {
     FILE* const output = popen(script.c_str(), "r");
     Require(output != nullptr, "cannot start perftest");
@@ -40,77 +38,52 @@ double Perftest(const std::string& arguments, int column) {
   Fail("perftest gave no figure");
 }
 
-UniqueFd NewDmaBuf(size_t size) {
-  const UniqueFd device(open("/dev/udmabuf", O_RDWR));
-  const UniqueFd memory = NewMemfd(size);
-  udmabuf_create request{.memfd = static_cast<uint32_t>(memory.get()), .size = size};
-  UniqueFd fd(ioctl(device.get(), UDMABUF_CREATE, &request));
-  Require(static_cast<bool>(fd), "cannot make a udmabuf");
-  return fd;
+double PacketsReceived() {
+  double packets = 0;
+  std::ifstream counter("/sys/class/infiniband/rxe0/ports/1/hw_counters/rcvd_pkts");
+  Require(static_cast<bool>(counter >> packets), "cannot read the NIC's counter");
+  return packets;
+}
+
+// Starts `writer` as a new process, lets it warm up, and returns thousands of packets a second.
+double PacketRate(const std::function<void()>& writer) {
+  using std::this_thread::sleep_for;
+  using namespace std::chrono_literals;
+  return Child(writer).While([] {
+    for (const double start = PacketsReceived(); PacketsReceived() < start + 1000;) sleep_for(0.1s);
+    sleep_for(1s);
+    const double before = PacketsReceived();
+    const double seconds = Seconds([] { sleep_for(3s); });
+    return (PacketsReceived() - before) / seconds / 1e3;
+  });
 }
 
 }  // namespace
 
-// Ours starts from pointers, which the stand-in CUDA library exports as udmabufs. Neither side is
-// timed while the kernel makes those.
-void Model() {
-  setenv("STANDIN_REEXPORT", "1", 1);
-  constexpr size_t kAllocations = 30;
-  constexpr size_t kTensorBytes = 20 << 10;
-  constexpr size_t kAllocationBytes = 100 * kTensorBytes;
-  std::vector<gpu::Memory> memories;
-  std::vector<UniqueFd> fds;
-  std::vector<BatchItem> tensors;
-  while (fds.size() < kAllocations) {
-    fds.push_back(NewDmaBuf(kAllocationBytes));
-    auto* const start =
-        static_cast<std::byte*>(memories.emplace_back(*gpu::Allocate(kAllocationBytes)).get());
-    for (size_t at = 0; at < kAllocationBytes; at += kTensorBytes) {
-      tensors.emplace_back(start + at, kTensorBytes);
-    }
-  }
-
-  Client client = *Client::Connect();
-  const auto ours = [&] {
-    std::vector<Result<Lease>> leases;
-    const double seconds = Seconds([&] {
-      leases = client.RegisterBatch(
-          tensors, {.access = RDMAREG_ACCESS_REMOTE_READ, .flags = RDMAREG_REQUIRE_DIRECT});
-    });
-    for (const Result<Lease>& lease : leases) lease.status().Raise();
-    return 1e3 * seconds;
-  };
-  const PlainVerbs verbs;
-  const auto peer = [&] {
-    std::vector<ibv_mr*> regions;
-    const double seconds = Seconds([&] {
-      for (const UniqueFd& fd : fds) {
-        for (size_t at = 0; at < kAllocationBytes; at += kTensorBytes) {
-          regions.push_back(ibv_reg_dmabuf_mr(verbs.pd(), at, kTensorBytes, at, fd.get(),
-                                              IBV_ACCESS_REMOTE_READ));
-        }
-      }
-    });
-    for (ibv_mr* region : regions) Require(region && ibv_dereg_mr(region) == 0, "cannot register");
-    return 1e3 * seconds;
-  };
-  Compare("model", "ms", kRounds, ours, peer);
-}
-
+// The NIC's counter and one clock measure both. On both sides the writer spins on its completions
+// and the target sleeps, and the path's MTU is the port's.
 void WriteBandwidth() {
   constexpr size_t kBytes = 1 << 20;
-  constexpr int kWrites = 32;
-  Side near(kBytes);
-  Side far(kBytes);
-  near.Connect(far);
-  const auto ours = [&] {
-    return kWrites / Seconds([&] {
-             for (int i = 0; i < kWrites; ++i) near.Write(0, kBytes, 0);
-             near.Collect(kWrites);
-           });
+  constexpr size_t kWindow = 16;
+  const auto ours = [] {
+    Side near(kBytes);
+    Side far(kBytes);
+    near.Connect(far);
+    for (size_t room = kWindow;;) {
+      for (; room > 0; --room) near.Write(0, kBytes, 0);
+      rdmareg_completion completion{};
+      Check(rdmareg_queue_poll(near.queue, &completion, 1, &room));
+      if (completion.reason != RDMAREG_OK) Fail(completion.message);
+    }
   };
-  const std::string peer = "ib_write_bw -s 1048576 -n " + std::to_string(kWrites);
-  Compare("write_bw", "MiB/s", kRounds, ours, [&] { return Perftest(peer, 4); });
+  const auto peer = [] {
+    const std::string script = BothEnds("ib_write_bw -D 600 -Q 1 -s " + std::to_string(kBytes) +
+                                        " -t " + std::to_string(kWindow));
+    execlp("sh", "sh", "-c", (script + " >/dev/null").c_str(), nullptr);
+  };
+  Compare(
+      "write_bw", "kpkt/s", kRounds, [&] { return PacketRate(ours); },
+      [&] { return PacketRate(peer); });
 }
 
 // As ib_write_lat does it: each side writes when it sees the other's write land, and the figure is
@@ -140,50 +113,41 @@ void WriteLatency() {
     return Quantile(times, 0.5);
   };
   const std::string peer = "ib_write_lat -s 8 -n " + std::to_string(kTrips);
-  Compare("write_lat", "us", kRounds, ours, [&] { return Perftest(peer, 5); });
+  Compare("write_lat", "us", kRounds, ours, [&] { return TypicalLatency(peer); });
+}
+
+void WriteAfterIdle() {
+  Side near(PageSize());
+  Side far(PageSize());
+  near.Connect(far);
+  const auto ours = [&] {
+    near.Write(0, 8, 0);
+    near.Collect(1);
+  };
+  PlainVerbs verbs;
+  const ibv_mr* const source = verbs.Register(near.memory, PageSize());
+  const ibv_mr* const target = verbs.Register(far.memory, PageSize());
+  const Scatter word(1, 8);
+  const auto peer = [&] { verbs.Write(*source, *target, word); };
+  Compare(
+      "write_idle", "us", 9, [&] { return AfterIdle(ours); }, [&] { return AfterIdle(peer); });
 }
 
 void Paged() {
-  constexpr size_t kPages = 1'000;
-  constexpr size_t kPageBytes = 32 << 10;
-  constexpr size_t kBytes = 2 * kPages * kPageBytes;  // Every other page, so that none merge.
-  std::vector<uint64_t> from(kPages);
-  for (size_t i = 0; i < kPages; ++i) from[i] = 2 * i * kPageBytes;
-  std::vector<uint64_t> to = from;
-  std::mt19937_64 random(1);
-  std::shuffle(from.begin(), from.end(), random);
-  std::shuffle(to.begin(), to.end(), random);
-
-  Side near(kBytes);
-  Side far(kBytes);
+  const Scatter scatter(1'000, 32 << 10);
+  Side near(scatter.pool_bytes);
+  Side far(scatter.pool_bytes);
   near.Connect(far);
   const auto ours = [&] {
-    const rdmareg_pages pages{near.lease.get(), near.remote, from.data(), to.data(),
-                              nullptr,          kPageBytes,  kPages};
-    const rdmareg_transfer transfer{
-        .size = sizeof transfer, .opcode = RDMAREG_OP_WRITE, .lists = &pages, .list_count = 1};
-    Check(rdmareg_post_transfer(near.endpoint, &transfer));
+    near.WritePages(scatter);
     near.Collect(1);
   };
-
   PlainVerbs verbs;
-  constexpr int kAccess = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
-  const ibv_mr* const source = ibv_reg_mr(verbs.pd(), near.memory, kBytes, kAccess);
-  const ibv_mr* const target = ibv_reg_mr(verbs.pd(), far.memory, kBytes, kAccess);
-  Require(source != nullptr && target != nullptr, "cannot register");
-  const auto peer = [&] {
-    std::vector<ibv_sge> pieces(kPages);
-    std::vector<ibv_send_wr> requests(kPages);
-    for (size_t i = 0; i < kPages; ++i) {
-      pieces[i] = {reinterpret_cast<uintptr_t>(near.memory + from[i]), kPageBytes, source->lkey};
-      requests[i] = {.sg_list = &pieces[i], .num_sge = 1, .opcode = IBV_WR_RDMA_WRITE};
-      requests[i].wr.rdma = {reinterpret_cast<uintptr_t>(far.memory + to[i]), target->rkey};
-    }
-    verbs.Run(requests);
-  };
+  const ibv_mr* const source = verbs.Register(near.memory, scatter.pool_bytes);
+  const ibv_mr* const target = verbs.Register(far.memory, scatter.pool_bytes);
+  const auto peer = [&] { verbs.Write(*source, *target, scatter); };
   Compare(
-      "paged", "ms", kRounds, [&] { return 1e3 * Seconds(ours); },
-      [&] { return 1e3 * Seconds(peer); });
+      "paged", "ms", 11, [&] { return 1e3 * Seconds(ours); }, [&] { return 1e3 * Seconds(peer); });
 }
 
 }  // namespace rdmareg::bench

@@ -1,19 +1,20 @@
-// Measures gpu_hit and gpu_staged against the CUDA driver alone. It needs a daemon
-// at $RDMAREG_DIR. Without an NVIDIA GPU it prints no rows.
+// Measures gpu_hit, gpu_staged and gpu_pages. It needs a daemon at $RDMAREG_DIR. Without an NVIDIA
+// GPU it prints no rows.
 #include <dlfcn.h>
 
-#include <algorithm>
 #include <cstdio>
 #include <rdmareg.hpp>
 #include <vector>
 
 #include "client/gpu/vendor_api.h"
 #include "tests/bench/measure.h"
+#include "tests/bench/side.h"
 
 namespace {
 
 namespace api = rdmareg::client::gpu::api;
 namespace gpu = rdmareg::gpu;
+using rdmareg::bench::Check;
 using rdmareg::bench::Require;
 using rdmareg::bench::Seconds;
 
@@ -24,12 +25,12 @@ Type* Driver(const char* symbol) {
   return reinterpret_cast<Type*>(dlsym(dlopen("libcuda.so.1", RTLD_LAZY), symbol));
 }
 
-// `ours` and `peer` return what they took. `figure` turns the seconds of one round into the row's
-// unit.
+// `figure` turns the seconds of one round into the row's unit.
 template <typename Ours, typename Peer, typename Figure>
 void Row(const char* id, const char* unit, Ours ours, Peer peer, Figure figure) {
   rdmareg::bench::Compare(
-      id, unit, kRounds, [&] { return figure(ours()); }, [&] { return figure(peer()); });
+      id, unit, kRounds, [&] { return figure(Seconds(ours)); },
+      [&] { return figure(Seconds(peer)); });
 }
 
 // The tensors are spread over a model's allocations.
@@ -52,37 +53,26 @@ void Hit(rdmareg::Client& client) {
 
   const rdmareg_register_options raw = options.ToC();
   auto* const query = Driver<api::Code(void*, int, void*)>("cuPointerGetAttribute");
-  std::vector<rdmareg_lease*> leases(tensors.size());
-  const auto hits = [&] {
-    for (size_t i = 0; i < tensors.size(); ++i) {
-      Require(rdmareg_register(client.get(), tensors[i], kTensorBytes, &raw, &leases[i]) == 0,
-              "a registration failed");
-    }
+  const auto hit = [&](char* tensor) {
+    rdmareg_lease* lease = nullptr;
+    rdmareg_segment segment;
+    Check(rdmareg_register(client.get(), tensor, kTensorBytes, &raw, &lease));
+    Check(rdmareg_lease_segment(lease, nullptr, &segment));
+    Check(rdmareg_release(lease));
   };
-  const auto releases = [&] { std::ranges::for_each(leases, rdmareg_release); };
-  const auto queries = [&] {
-    for (char* const tensor : tensors) {
-      uint64_t id = 0;
-      Require(query(&id, api::kPointerBufferId, tensor) == 0, "a query failed");
-    }
+  const auto ask = [&](char* tensor) {
+    uint64_t id = 0;
+    Require(query(&id, api::kPointerBufferId, tensor) == 0, "a query failed");
   };
-  const auto round = [](auto pass) {
-    return [=] {
-      double seconds = 0;
-      for (size_t i = 0; i < kPasses; ++i) seconds += pass();
-      return seconds;
+  const auto round = [&](auto use) {
+    return [&, use] {
+      for (size_t i = 0; i < kPasses; ++i) {
+        for (char* const tensor : tensors) use(tensor);
+      }
     };
   };
-  const auto nanoseconds = [&](double seconds) { return seconds * 1e9 / kPasses / tensors.size(); };
-  double releasing = 0;
-  Row("gpu_hit", "ns", round([&] {
-        const double seconds = Seconds(hits);
-        releasing += Seconds(releases);
-        return seconds;
-      }),
-      round([&] { return Seconds(queries); }), nanoseconds);
-  std::fprintf(stderr, "gpu_hit leaves out the release: %.2f ns\n",
-               nanoseconds(releasing / (kRounds + 1)));
+  Row("gpu_hit", "ns", round(hit), round(ask),
+      [&](double seconds) { return seconds * 1e9 / kPasses / tensors.size(); });
 }
 
 void Staged(rdmareg::Client& client) {
@@ -95,17 +85,30 @@ void Staged(rdmareg::Client& client) {
           "no pinned memory");
   auto* const copy = Driver<api::Code(void*, void*, size_t)>("cuMemcpyDtoH_v2");
   Row(
-      "gpu_staged", "GB/s", [&] { return Seconds([&] { rdmareg::SyncToPeer(lease).Raise(); }); },
-      [&] { return Seconds([&] { Require(copy(pinned, memory.get(), kBytes) == 0, "no copy"); }); },
+      "gpu_staged", "GB/s", [&] { rdmareg::SyncToPeer(lease).Raise(); },
+      [&] { Require(copy(pinned, memory.get(), kBytes) == 0, "no copy"); },
       [](double seconds) { return kBytes / seconds / 1e9; });
+}
+
+void StagedPages() {
+  const rdmareg::bench::Scatter scatter(16'384, 32 << 10);
+  const gpu::Memory memory = *gpu::Allocate(scatter.pool_bytes);
+  rdmareg::bench::Side near(1);
+  rdmareg::bench::Side far(scatter.pool_bytes);
+  near.Connect(far);
+  near.lease =
+      *near.client.Register(memory.get(), scatter.pool_bytes, {.flags = RDMAREG_FORCE_STAGING});
+  Row(
+      "gpu_pages", "ms", [&] { near.WritePages(scatter), near.Collect(1); },
+      [&] { near.Write(0, scatter.pool_bytes / 2, 0), near.Collect(1); },
+      [](double seconds) { return seconds * 1e3; });
 }
 
 }  // namespace
 
 int main() try {
   if (const auto runtime = gpu::Runtime(RDMAREG_GPU_CUDA); !runtime.ok()) {
-    std::fprintf(stderr, "gpu_hit and gpu_staged are left out: %s\n",
-                 runtime.status().message().c_str());
+    std::fprintf(stderr, "the GPU rows are left out: %s\n", runtime.status().message().c_str());
     return 0;
   }
   Require(Driver<api::Code(void*)>("cuCtxPushCurrent_v2")(*gpu::PrimaryContext()) == 0,
@@ -113,6 +116,7 @@ int main() try {
   rdmareg::Client client = *rdmareg::Client::Connect();
   Hit(client);
   Staged(client);
+  StagedPages();
 } catch (const std::exception& error) {
   std::fprintf(stderr, "gpu_bench: %s\n", error.what());
   return 1;
