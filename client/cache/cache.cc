@@ -18,7 +18,6 @@ Lease* Cache::Add(std::shared_ptr<Registration> registration, uint64_t offset, u
   Shard& shard = shards_.Mine();
   const Shards::Writer lock(shards_);
   if (free_slots_.empty()) {
-    sole_segments_.resize(slots_.size() + 1);
     free_slots_.push_back(static_cast<uint32_t>(slots_.size()));
     slots_.emplace_back();
   }
@@ -258,17 +257,12 @@ void Cache::Install(Registration& registration, std::shared_ptr<const Keys> keys
 }
 
 void Cache::Reindex(Registration& registration) {
-  const bool live = !registration.revoked && !registration.retiring && Attached(*registration.keys);
-  const std::vector<Placement>& placements = registration.keys->placements;
-  SoleSegment& sole = sole_segments_[registration.slot] = {};
-  if (live && placements.size() == 1 && placements[0].segments.size() == 1 &&
-      !registration.buffer->remappable) {
-    const rdmareg_segment& segment = placements[0].segments[0];
-    sole = {placements[0].device, segment.address, segment.lkey, segment.rkey};
+  const bool belongs = registration.findable && !registration.revoked && !registration.retiring &&
+                       Attached(*registration.keys);
+  if (std::exchange(registration.indexed, false)) {
+    index_.Erase(registration);
+    ++edition_;
   }
-
-  const bool belongs = live && registration.findable;
-  if (std::exchange(registration.indexed, false)) index_.Erase(registration);
   if (belongs) index_.Insert(registration);
   registration.indexed = belongs;
 }

@@ -46,11 +46,12 @@ class Cache {
     const IndexEntry* const found = index_.Find(query);
     if (found == nullptr) return {};
     const IndexEntry entry = *found;  // Or each store below would have it read again.
-    __builtin_prefetch(&sole_segments_[entry.slot]);
     ++shard.hits;
-    return {Hold(shard, entry.registration, entry.slot, query.start - entry.start, query.length,
-                 Shard::kUsed),
-            entry.checked, (query.flags & RDMAREG_KEEP) != 0 && !entry.kept};
+    Lease* const lease = Hold(shard, entry.registration, entry.slot, query.start - entry.start,
+                              query.length, Shard::kUsed);
+    lease->found_ = entry.segment;
+    lease->found_in_ = edition_;
+    return {lease, entry.checked, (query.flags & RDMAREG_KEEP) != 0 && !entry.kept};
   }
 
   // Frees `lease` if that is sure to leave its registration in place.
@@ -61,12 +62,12 @@ class Cache {
     return true;
   }
 
-  // Fills `segment` if that takes no more than a copy. `device` may be NULL.
+  // Fills `segment` from what the lease's hit found, if that still holds. `device` may be NULL.
   [[gnu::always_inline]] bool TrySegment(const Lease& lease, const char* device,
                                          rdmareg_segment& segment) {
     const Shards::Reader lock(shards_, *lease.shard_);
-    const SoleSegment& sole = sole_segments_[lease.slot_];
-    if (sole.device == nullptr || !Current()) return false;
+    const SoleSegment& sole = lease.found_;
+    if (lease.found_in_ != edition_ || sole.device == nullptr || !Current()) return false;
     if (device != nullptr && std::strcmp(device, sole.device) != 0) return false;
     segment = {sole.address + lease.offset_, lease.length_, sole.lkey, sole.rkey};
     return true;
@@ -116,15 +117,6 @@ class Cache {
   rdmareg_statistics statistics();
 
  private:
-  // A copy of a registration's keys, which are otherwise four pointers away. It has a device only
-  // while they are live, form one segment, and need no word from a GPU's driver.
-  struct SoleSegment {
-    const char* device = nullptr;
-    uint64_t address = 0;
-    uint32_t lkey = 0;
-    uint32_t rkey = 0;
-  };
-
   [[gnu::always_inline]] bool Current() const RDMAREG_REQUIRES_SHARED(shards_) {
     return connection_ != nullptr && connection_->alive() &&
            connection_->generation() == generation_;
@@ -152,6 +144,7 @@ class Cache {
     --shard.holds[lease.slot_];
     lease.registration_ = nullptr;
     lease.owns_buffer_ = false;
+    lease.found_in_ = 0;
     lease.next_free_ = std::exchange(shard.free_leases, &lease);
   }
 
@@ -171,9 +164,9 @@ class Cache {
   std::shared_ptr<Connection> connection_ RDMAREG_GUARDED_BY(shards_);
   uint64_t generation_ RDMAREG_GUARDED_BY(shards_) = 0;
   Index index_ RDMAREG_GUARDED_BY(shards_);
+  uint64_t edition_ RDMAREG_GUARDED_BY(shards_) = 1;  // Rises whenever an entry leaves the index.
   KeepList kept_ RDMAREG_GUARDED_BY(shards_);
   Registrations slots_ RDMAREG_GUARDED_BY(shards_);
-  std::vector<SoleSegment> sole_segments_ RDMAREG_GUARDED_BY(shards_);  // By slot.
   std::vector<uint32_t> free_slots_ RDMAREG_GUARDED_BY(shards_);
   std::unordered_map<uint64_t, Registration*> by_id_
       RDMAREG_GUARDED_BY(shards_);  // On this connection.

@@ -5,6 +5,19 @@
 #include <utility>
 
 namespace rdmareg::client {
+namespace {
+
+SoleSegment SoleSegmentOf(const Registration& registration) {
+  const std::vector<Placement>& placements = registration.keys->placements;
+  if (placements.size() != 1 || placements[0].segments.size() != 1 ||
+      registration.buffer->remappable) {
+    return {};
+  }
+  const rdmareg_segment& segment = placements[0].segments[0];
+  return {placements[0].device, segment.address, segment.lkey, segment.rkey};
+}
+
+}  // namespace
 
 template <typename Visit>
 void Index::ForEachEntry(Registration& registration, Visit visit) {
@@ -13,6 +26,7 @@ void Index::ForEachEntry(Registration& registration, Visit visit) {
         IndexEntry{.registration = &registration,
                    .start = registration.start,
                    .length = registration.length,
+                   .segment = SoleSegmentOf(registration),
                    .slot = registration.slot,
                    .access = static_cast<uint8_t>(registration.keys->access),
                    .relaxed = registration.options.has(RDMAREG_RELAXED_ORDERING),
@@ -33,7 +47,7 @@ void Index::ForEachEntry(Registration& registration, Visit visit) {
 void Index::Insert(Registration& registration) {
   // Each probe past the first is a mispredicted branch, so the table stays under two-fifths full,
   // and under a tenth while that costs little memory.
-  constexpr size_t kSmallBytes = 512 << 10;
+  constexpr size_t kSmallBytes = 1 << 20;
   const size_t tenths = memory_.size() < kSmallBytes ? 1 : 4;
   if (10 * (count_ + 3) > tenths * mask_) Resize(2 * (mask_ + 1));
   ForEachEntry(registration, [&](const IndexEntry& entry) { Put(entry); });

@@ -19,7 +19,7 @@ namespace rdmareg::client {
 
 // A copy of all that a hit needs of a registration. Among many registrations, following the pointer
 // would be a second trip to main memory, and the first is most of a hit's time.
-struct IndexEntry {
+struct alignas(64) IndexEntry {
   // Whether the keys are of the kind asked for, wherever they reach.
   [[gnu::always_inline]] bool Suits(const Query& query) const {
     if (relaxed != ((query.flags & RDMAREG_RELAXED_ORDERING) != 0)) return false;
@@ -35,6 +35,7 @@ struct IndexEntry {
   Registration* registration;  // NULL in an empty place.
   uintptr_t start;
   uint64_t length;
+  SoleSegment segment;
   uint32_t slot;
   uint8_t access;
   bool relaxed : 1;

@@ -118,6 +118,8 @@ class Lease {
   std::atomic<uint32_t> pins_ = 0;
   uint64_t offset_ = 0;
   uint64_t length_ = 0;
+  SoleSegment found_;
+  uint64_t found_in_ = 0;  // The edition of the index in which a hit found that, or 0.
   Lease* next_free_ = nullptr;
   bool owns_buffer_ = false;
   Cache* cache_ = nullptr;

@@ -31,6 +31,15 @@ struct Query {
   std::span<const char* const> devices;
 };
 
+// A copy of a registration's keys, which are otherwise four pointers away. It has a device only if
+// they form one segment, and need no word from a GPU's driver.
+struct SoleSegment {
+  const char* device = nullptr;
+  uint64_t address = 0;
+  uint32_t lkey = 0;
+  uint32_t rkey = 0;
+};
+
 // One range registered with the daemon, which any number of the program's leases share. The cache's
 // lock guards what changes.
 struct Registration {

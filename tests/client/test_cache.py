@@ -121,6 +121,21 @@ def test_a_revoked_region_is_a_miss_without_any_event_being_processed(daemon, cl
     assert client.register(gone, "w").address != address
 
 
+def test_a_hit_gives_its_keys_only_while_they_live(daemon, client):
+    gone, spared = client.allocate(MIB, "r"), client.allocate(MIB, "r")
+    hit, other = (client.register(block.memory[PAGE:2 * PAGE], "r") for block in (gone, spared))
+    assert (hit.rkey, hit.address) == (gone.rkey, gone.address + PAGE)
+    revoke(daemon, gone)
+    for _ in range(2):  # Before the client has fetched the revocation, and after.
+        with refused("revoked"):
+            hit.rkey
+    assert other.rkey == spared.rkey
+    other = client.register(spared.memory, "r")
+    daemon.kill()
+    with refused("stale"):
+        other.rkey
+
+
 def test_a_dead_daemon_is_no_hit(daemon, client):
     block = client.allocate(MIB, "r")
     daemon.kill()
