@@ -9,10 +9,11 @@ uint32_t SlotOf(uint32_t key) { return (key >> 8) - 1; }
 
 }  // namespace
 
-KeyTable::Pin::~Pin() {
-  if (table_ == nullptr) return;
-  const absl::MutexLock lock(&table_->mu_);
-  --table_->slots_[slot_].pins;
+void KeyTable::Pin::Reset() {
+  KeyTable* const table = std::exchange(table_, nullptr);
+  if (table == nullptr) return;
+  const absl::MutexLock lock(&table->mu_);
+  --table->slots_[SlotOf(key_)].pins;
 }
 
 std::optional<uint32_t> KeyTable::Add(const Region& region) {
@@ -40,21 +41,28 @@ void KeyTable::Remove(uint32_t key) {
 
 WorkStatus KeyTable::Resolve(const Domain* domain, const Sge& range, Access needed,
                              WorkStatus refusal, Pin& pin) {
-  const absl::MutexLock lock(&mu_);
-  if (!IsLive(range.lkey)) return refusal;
-  Slot& slot = slots_[SlotOf(range.lkey)];
-  const Region& region = slot.region;
-  const uint64_t offset = range.address - region.iova;  // Huge for an address below the region.
-  if (region.domain != domain || (region.access & needed) != needed || offset > region.length ||
-      range.length > region.length - offset) {
+  if ((pin.table_ != this || pin.key_ != range.lkey) && !Hold(range.lkey, pin)) return refusal;
+  const Window& window = pin.window_;
+  const uint64_t offset = range.address - window.iova;  // Huge for an address below the region.
+  if (window.domain != domain || (window.access & needed) != needed || offset > window.length ||
+      range.length > window.length - offset) {
     return refusal;
   }
-  if (region.data == nullptr) return WorkStatus::kUnmappable;
+  if (window.data == nullptr) return WorkStatus::kUnmappable;
+  pin.bytes_ = {window.data + offset, range.length};
+  return WorkStatus::kOk;
+}
+
+bool KeyTable::Hold(uint32_t key, Pin& pin) {
+  pin.Reset();
+  const absl::MutexLock lock(&mu_);
+  if (!IsLive(key)) return false;
+  Slot& slot = slots_[SlotOf(key)];
   ++slot.pins;
   pin.table_ = this;
-  pin.slot_ = SlotOf(range.lkey);
-  pin.bytes_ = {region.data + offset, range.length};
-  return WorkStatus::kOk;
+  pin.key_ = key;
+  pin.window_ = slot.region.window;
+  return true;
 }
 
 size_t KeyTable::size() const {
@@ -69,7 +77,7 @@ bool KeyTable::Contains(uint32_t key) const {
 
 bool KeyTable::IsLive(uint32_t key) const {
   const uint32_t slot = SlotOf(key);
-  return slot < slots_.size() && KeyOf(slot) == key && slots_[slot].region.domain != nullptr;
+  return slot < slots_.size() && KeyOf(slot) == key && slots_[slot].region.window.domain != nullptr;
 }
 
 }  // namespace rdmareg

@@ -19,12 +19,17 @@ namespace rdmareg {
 
 class KeyTable {
  public:
-  struct Region {
+  // What a key reaches.
+  struct Window {
     const Domain* domain = nullptr;  // Null in a free slot.
     std::byte* data = nullptr;       // Null if the CPU cannot reach it.
     uint64_t iova = 0;
     uint64_t length = 0;
     Access access = 0;
+  };
+
+  struct Region {
+    Window window;
     std::shared_ptr<const void> buffer;  // Keeps a dma-buf alive.
   };
 
@@ -33,15 +38,22 @@ class KeyTable {
    public:
     Pin() = default;
     Pin(Pin&& other) noexcept
-        : table_(std::exchange(other.table_, nullptr)), slot_(other.slot_), bytes_(other.bytes_) {}
-    ~Pin();
+        : table_(std::exchange(other.table_, nullptr)),
+          key_(other.key_),
+          window_(other.window_),
+          bytes_(other.bytes_) {}
+    ~Pin() { Reset(); }
 
     std::span<std::byte> bytes() const { return bytes_; }
 
    private:
     friend class KeyTable;
+
+    void Reset();
+
     KeyTable* table_ = nullptr;
-    uint32_t slot_ = 0;
+    uint32_t key_ = 0;
+    Window window_;
     std::span<std::byte> bytes_;
   };
 
@@ -53,7 +65,7 @@ class KeyTable {
   void Remove(uint32_t key);
 
   // Fills `pin` and returns kOk if `range` is within a region of `domain` that grants `needed`.
-  // Else it returns `refusal`, or kUnmappable.
+  // Else it returns `refusal`, or kUnmappable. It takes no lock if `pin` has that region already.
   WorkStatus Resolve(const Domain* domain, const Sge& range, Access needed, WorkStatus refusal,
                      Pin& pin);
 
@@ -66,6 +78,8 @@ class KeyTable {
     uint32_t pins = 0;
   };
 
+  // Returns false if the key is not live.
+  bool Hold(uint32_t key, Pin& pin);
   bool IsLive(uint32_t key) const ABSL_SHARED_LOCKS_REQUIRED(mu_);
 
   const uint32_t capacity_;

@@ -64,6 +64,19 @@ uint64_t Apply(const SendRequest& request, std::byte* bytes) {
   return found;
 }
 
+struct Traffic {
+  uint64_t bytes = 0;
+  uint64_t packets = 0;
+};
+
+void Count(Traffic traffic, SoftDevice& from, SoftDevice& to) {
+  if (traffic.packets == 0) return;
+  from.counters().sent_bytes += traffic.bytes;
+  from.counters().sent_packets += traffic.packets;
+  to.counters().received_bytes += traffic.bytes;
+  to.counters().received_packets += traffic.packets;
+}
+
 Access RemoteAccessFor(Opcode opcode) {
   if (IsAtomic(opcode)) return kRemoteAtomic;
   return opcode == Opcode::kRead ? kRemoteRead : kRemoteWrite;
@@ -161,14 +174,18 @@ size_t SoftQueuePair::CopyAtOnce(std::span<const SendRequest> requests) {
       peer->connection_.mtu != connection_.mtu) {
     return 0;
   }
+  // The pins and the counts span the requests, since a lock or an atomic sum between two copies
+  // makes the processor finish the first before it starts the second.
+  Bytes ours;
+  Bytes theirs;
+  Traffic written;
+  Traffic fetched;
   size_t count = 0;
   for (const SendRequest& request : requests) {
     const bool read = request.opcode == Opcode::kRead;
     const uint64_t length = LengthOf(request.local);
     const Sge range{request.remote_address, static_cast<uint32_t>(length), request.rkey};
     const Access needed = RemoteAccessFor(request.opcode);
-    Bytes ours;
-    Bytes theirs;
     if ((!read && request.opcode != Opcode::kWrite) || sends_.slots_used() >= options_.send_depth ||
         !Validate(request, options_).ok() || length > device_.caps().max_message_bytes ||
         (peer->options_.remote_access & needed) == 0 ||
@@ -179,23 +196,16 @@ size_t SoftQueuePair::CopyAtOnce(std::span<const SendRequest> requests) {
     }
     AdvancePsn(connection_.local_psn, length, connection_.mtu);
     peer->connection_.remote_psn = connection_.local_psn;
-    CountTraffic(request, length, *peer);
+    Traffic& traffic = read ? fetched : written;
+    traffic.bytes += length;
+    traffic.packets += PacketCount(length, connection_.mtu);
     sends_.waiting.push_back({request});
     CompleteSend(WorkStatus::kOk);
     ++count;
   }
+  Count(written, device_, peer->device_);
+  Count(fetched, peer->device_, device_);
   return count;
-}
-
-void SoftQueuePair::CountTraffic(const SendRequest& request, uint64_t length, SoftQueuePair& peer) {
-  const bool read = request.opcode == Opcode::kRead;
-  SoftDevice::Counters& from = (read ? peer : *this).device_.counters();
-  SoftDevice::Counters& to = (read ? *this : peer).device_.counters();
-  const uint64_t packets = PacketCount(length, connection_.mtu);
-  from.sent_bytes += length;
-  from.sent_packets += packets;
-  to.received_bytes += length;
-  to.received_packets += packets;
 }
 
 Posted SoftQueuePair::PostReceive(std::span<const ReceiveRequest> requests) {
@@ -307,12 +317,15 @@ void SoftQueuePair::Clear() {
 
 WorkStatus SoftQueuePair::Pin(std::span<const Sge> ranges, Access needed, WorkStatus refusal,
                               Bytes& out) const {
+  size_t count = 0;
   for (const Sge& range : ranges) {
     if (range.length == 0) continue;  // The key of an empty range is not looked at.
+    if (count == out.size()) out.emplace_back();
     const WorkStatus status =
-        device_.keys().Resolve(domain_.get(), range, needed, refusal, out.emplace_back());
+        device_.keys().Resolve(domain_.get(), range, needed, refusal, out[count++]);
     if (status != WorkStatus::kOk) return status;
   }
+  while (out.size() > count) out.pop_back();
   return WorkStatus::kOk;
 }
 
@@ -347,7 +360,11 @@ WorkStatus SoftQueuePair::Deliver(const Send& send) {
   status = peer != nullptr && peer->ReceivesFrom(*this)
                ? peer->Respond(request, connection_.local_psn, ours, length)
                : WorkStatus::kRetryExceeded;
-  if (status == WorkStatus::kOk) CountTraffic(request, length, *peer);
+  if (status == WorkStatus::kOk) {
+    const bool read = request.opcode == Opcode::kRead;
+    Count({length, PacketCount(length, connection_.mtu)}, (read ? peer : this)->device_,
+          (read ? this : peer)->device_);
+  }
   if (options_.transport == Transport::kUc) {
     if (status == WorkStatus::kUnmappable) return status;
     if (peer != nullptr && peer != this && peer->state_ == State::kError) peer->Flush();

@@ -68,7 +68,6 @@ class SoftQueuePair final : public QueuePair, private Fabric::Node {
   // the fabric's lock, so that several NICs copy at the same time. That is safe because it changes
   // only our sends and the two PSNs of this direction, which no other queue pair's sends touch.
   size_t CopyAtOnce(std::span<const SendRequest> requests) ABSL_NO_THREAD_SAFETY_ANALYSIS;
-  void CountTraffic(const SendRequest& request, uint64_t length, SoftQueuePair& peer) ON_FABRIC;
 
   void Advance() ON_FABRIC override;
   void AdvancePeer() ON_FABRIC;
@@ -92,6 +91,7 @@ class SoftQueuePair final : public QueuePair, private Fabric::Node {
   WorkStatus TakeMessage(const SendRequest& request, const Bytes& theirs,
                          uint32_t length) ON_FABRIC;
   WorkStatus Refuse(const SendRequest& request, WorkStatus status) ON_FABRIC;
+  // Replaces what `out` holds.
   WorkStatus Pin(std::span<const Sge> ranges, Access needed, WorkStatus refusal, Bytes& out) const;
 
   const std::shared_ptr<Domain> domain_;

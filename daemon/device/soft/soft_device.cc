@@ -18,8 +18,8 @@ class SoftDomain final : public Domain {
  private:
   absl::StatusOr<Registration> DoRegister(const RegisterArgs& request) override {
     RETURN_IF_ERROR(soft_.faults().Enter(DriverCall::kRegister));
-    KeyTable::Region region{this, static_cast<std::byte*>(request.pointer), request.iova,
-                            request.length, request.access};
+    KeyTable::Region region{{this, static_cast<std::byte*>(request.pointer), request.iova,
+                             request.length, request.access}};
     if (request.fd >= 0) {
       ASSIGN_OR_RETURN(const auto buffer, soft_.dma_bufs().Hold(request.fd));
       if (request.offset + request.length > buffer->size) {
@@ -27,7 +27,7 @@ class SoftDomain final : public Domain {
                      request.length, request.offset, buffer->size);
       }
       if (buffer->mapping && (buffer->writable || (request.access & kLocalWrite) == 0)) {
-        region.data = buffer->mapping.data() + request.offset;
+        region.window.data = buffer->mapping.data() + request.offset;
       }
       region.buffer = buffer;
     }
