@@ -30,31 +30,33 @@ SCALE = {scale.idle: {"idle_memory": 1, "idle_cpu": 1},
          scale.regions: {"region_memory": 1, "region_scale": 1.2},
          scale.clients: {"client_memory": 1, "client_scale": 1.2},
          scale.killed: {"killed": 1}}
-PEERS = {"peer_tcp": -1.0, "peer_rxe": -0.9, "peer_stripe": -3, "peer_failover": 1}
+PEERS = {"peer_tcp": -1.0, "peer_stripe": -3, "peer_failover": 1}
 SHARES = {name: target for name, (_, target) in shares.ROWS.items()}
 TARGETS = {name: target for group in (HOST, PYTHON, GUEST, GPU, NCCL, MODELS, PEERS, SHARES,
                                       *SCALE.values()) for name, target in group.items()}
 
 
 def rows_of(*command, **env):
-    output = subprocess.check_output(command, env={**os.environ, **env}, text=True)
-    return [json.loads(line) for line in output.splitlines()]
+    with subprocess.Popen(command, env={**os.environ, **env}, stdout=subprocess.PIPE) as process:
+        yield from map(json.loads, process.stdout)
+    if process.returncode != 0:
+        raise subprocess.CalledProcessError(process.returncode, command)
 
 
 def native(*command, **env):
     with Daemon("[tenants.other]\ndirectory = true\n") as daemon:
-        return rows_of(*command, RDMAREG_DIR=str(daemon.client_dir), **env)
+        yield from rows_of(*command, RDMAREG_DIR=str(daemon.client_dir), **env)
 
 
 def measure(wanted):
     for name in filter(wanted.__contains__, HOST):
         yield from native(OUT / "test/bench", name)
     yield from (python_calls.row(name) for name in PYTHON if name in wanted)
-    if wanted & {"peer_tcp", "peer_rxe"} and not peers.ucx():
-        print("skipping peer_tcp and peer_rxe: UCX is fetched with micromamba", file=sys.stderr)
-        wanted = wanted - {"peer_tcp", "peer_rxe"}
-    on_rxe = [name for name in (*SHARES, *PEERS) if name.endswith("_rxe")]
-    yield from (getattr(peers, name)() for name in PEERS if name in wanted and name not in on_rxe)
+    if "peer_tcp" in wanted and not peers.ucx():
+        print("skipping peer_tcp: UCX is fetched with micromamba", file=sys.stderr)
+        wanted = wanted - {"peer_tcp"}
+    on_rxe = [name for name in SHARES if name.endswith("_rxe")]
+    yield from (getattr(peers, name)() for name in PEERS if name in wanted)
     yield from (shares.row(name) for name in SHARES if name in wanted and name not in on_rxe)
     if in_guest := [name for name in (*GUEST, *on_rxe) if name in wanted]:
         yield from rows_of("./dev", "vm", "--no-build", sys.executable, "-m", "tests.bench",
@@ -97,13 +99,11 @@ def main():
 
     if MACHINE != "host":
         for name in options.rows:
-            if name in PEERS:
-                row = getattr(peers, name)()
-            elif name in SHARES:
+            if name in SHARES:
                 row = shares.row(name)
             else:
                 (row,) = native(OUT / "test/bench", name, LD_LIBRARY_PATH=str(OUT / "test/cuda"))
-            print(json.dumps(row))
+            print(json.dumps(row), flush=True)
         return
 
     if not options.json:

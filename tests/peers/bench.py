@@ -11,7 +11,7 @@ from pathlib import Path
 import rdmareg
 
 from tests.peers.support import MIB, SECRET, Faults, joined
-from tests.support import DEADLINE, MACHINE, Daemon, Process, conda, wait_until
+from tests.support import DEADLINE, Daemon, Process, conda, wait_until
 
 ROUNDS = 5
 MESSAGE, WINDOW = MIB, 16  # ucx_perftest is given the same.
@@ -51,12 +51,13 @@ def writer(near, far, size=MESSAGE):
         yield write
 
 
-def ucx_perftest(test, count, transports, device):
+def ucx_perftest(count):
+    """Tagged messages, which UCX sends faster over TCP than its puts."""
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
     command = [ucx() / "bin/ucx_perftest", "-p", str(port)]
-    env = {**os.environ, "UCX_TLS": transports, "UCX_NET_DEVICES": device}
-    settings = f"127.0.0.1 -t {test} -s {MESSAGE} -O {WINDOW} -w {WINDOW} -n {count} -f -v".split()
+    env = {**os.environ, "UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
+    settings = f"127.0.0.1 -t tag_bw -s {MESSAGE} -O {WINDOW} -w {WINDOW} -n {count} -f -v".split()
     with subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL) as server:
         try:
             wait_until(lambda: f":{port:04X} 00000000:0000 0A" in Path("/proc/net/tcp").read_text())
@@ -74,17 +75,8 @@ def alternate(name, unit, ours, peer):
 
 
 def peer_tcp():
-    """UCX's tagged messages are faster over TCP than its puts, so they are the baseline."""
     with Daemon() as near, Daemon() as far, writer(near, far) as write:
-        return alternate("peer_tcp", "GB/s", lambda: write(2000),
-                         lambda: ucx_perftest("tag_bw", 2000, "tcp", "lo"))
-
-
-def peer_rxe():
-    assert MACHINE != "host"
-    with Daemon() as daemon, writer(daemon, daemon) as write:
-        return alternate("peer_rxe", "GB/s", lambda: write(64),
-                         lambda: ucx_perftest("ucp_put_bw", 64, "rc_v,ud_v", "rxe0:1"))
+        return alternate("peer_tcp", "GB/s", lambda: write(2000), lambda: ucx_perftest(2000))
 
 
 def peer_stripe():
