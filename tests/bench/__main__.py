@@ -6,6 +6,7 @@ import os
 import statistics
 import subprocess
 import sys
+from pathlib import Path
 
 from tests.support import MACHINE, OUT, Daemon
 
@@ -91,7 +92,7 @@ def print_row(row):
 def main():
     parser = argparse.ArgumentParser(prog="./dev bench")
     parser.add_argument("--json", action="store_true")
-    parser.add_argument("--plot", metavar="FILE")
+    parser.add_argument("--plot", metavar="FILE", type=Path)
     parser.add_argument("rows", nargs="*", metavar="ID")
     options = parser.parse_args()
     if unknown := set(options.rows) - TARGETS.keys():
@@ -120,7 +121,7 @@ def main():
     if options.plot:
         compared = {name: (row["ours"] / row["peer"], TARGETS[name])
                     for name, row in medians.items() if TARGETS[name] is not None}
-        plot.write(options.plot, compared)
+        options.plot.write_text(plot.chart(compared), "utf-8")
 
 
 main()
