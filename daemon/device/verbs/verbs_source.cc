@@ -1,5 +1,6 @@
 #include "daemon/device/verbs/verbs_source.h"
 
+#include <fnmatch.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -17,6 +18,10 @@ namespace {
 
 bool IsExclusion(const std::string& name) { return name.starts_with('^'); }
 
+bool Matches(const std::string& pattern, const std::string& name) {
+  return fnmatch(pattern.c_str() + (IsExclusion(pattern) ? 1 : 0), name.c_str(), 0) == 0;
+}
+
 }  // namespace
 
 VerbsSource::VerbsSource(std::vector<std::string> names, const std::string& root)
@@ -26,8 +31,13 @@ VerbsSource::VerbsSource(std::vector<std::string> names, const std::string& root
       watch_(root + "/dev") {}
 
 bool VerbsSource::Wants(const std::string& name) const {
-  if (absl::c_linear_search(names_, "^" + name)) return false;
-  return absl::c_all_of(names_, IsExclusion) || absl::c_linear_search(names_, name);
+  bool wanted = absl::c_all_of(names_, IsExclusion);
+  for (const std::string& pattern : names_) {
+    if (!Matches(pattern, name)) continue;
+    if (IsExclusion(pattern)) return false;
+    wanted = true;
+  }
+  return wanted;
 }
 
 DeviceSource::Found VerbsSource::Scan() {
@@ -73,13 +83,13 @@ DeviceSource::Found VerbsSource::Scan() {
 // libibverbs leaves out, without a word, a NIC that has no device node or no provider.
 void VerbsSource::ExplainMissing(int list_error, Found& found) const {
   const auto explain = [&](const std::string& name, const std::string& why) {
-    if (Wants(name) &&
-        absl::c_none_of(found.devices, [&](const auto& d) { return d->name() == name; }) &&
-        absl::c_none_of(found.skipped, [&](const auto& s) { return s.name == name; })) {
+    if (absl::c_none_of(found.devices, [&](const auto& d) { return Matches(name, d->name()); }) &&
+        absl::c_none_of(found.skipped, [&](const auto& s) { return Matches(name, s.name); })) {
       found.skipped.push_back({name, why});
     }
   };
   for (const std::string& name : ListDirectory(sysfs_)) {
+    if (!Wants(name)) continue;
     explain(name, list_error != 0
                       ? "libibverbs cannot list devices (is the module ib_uverbs loaded?): " +
                             std::generic_category().message(list_error)

@@ -313,6 +313,15 @@ TEST_F(Verbs, AnExcludedNicIsLeftAlone) {
   EXPECT_TRUE(set()->skipped().empty());
 }
 
+TEST_F(Verbs, PatternsChooseAndExcludeNics) {
+  Start({{.name = "mlx5_0"}, {.name = "mlx5_bond_0"}, {.name = "irdma0"}},
+        {"mlx5_*", "^*bond*", "bnxt*"});
+  EXPECT_EQ(set()->devices().size(), 1);
+  EXPECT_EQ(device()->name(), "mlx5_0");
+  ASSERT_EQ(set()->skipped().size(), 1);
+  EXPECT_EQ(set()->skipped()[0].name, "bnxt*");
+}
+
 TEST_F(Verbs, AContainersAddressIsNeverChosen) {
   Start({{"nic", {{.gids = {{2, {.address = "10.9.0.7", .foreign = true}}, {4, {"10.0.0.1"}}}}}}});
   EXPECT_EQ(Index(), 4);
