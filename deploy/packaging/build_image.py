@@ -64,6 +64,9 @@ def layer(release: Release, scratch: Path) -> bytes:
     for path in system.libraries(binaries, first=rdma.folders):
         loader = path.name.startswith("ld-linux")
         theirs[LOADERS[system.architecture] if loader else f"usr/lib/{path.name}"] = path
+    # The daemon learns the release from the name that this link gives.
+    verbs = theirs.pop("usr/lib/libibverbs.so.1").resolve()
+    theirs[f"usr/lib/{verbs.name}"] = verbs
 
     debians = system.owners(path for path in theirs.values() if not path.is_relative_to(scratch))
     files = provenance(system, {*debians, *release.third_party}) | rdma.records
@@ -72,6 +75,7 @@ def layer(release: Release, scratch: Path) -> bytes:
     files["etc/passwd"] = b"root:x:0:0::/:/nonexistent\n"
     files["etc/group"] = b"root:x:0:\n"
     return tar(files, {"bin": "usr/bin", "lib": "usr/lib", "lib64": "usr/lib64",
+                       "usr/lib/libibverbs.so.1": verbs.name,
                        f"{NCCL}/librccl-net-rdmareg.so": NCCL_PLUGIN})
 
 

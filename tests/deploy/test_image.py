@@ -91,4 +91,5 @@ def test_selftest_passes_on_its_libibverbs(tmp_path):
         assert provider.name in Path(f"/proc/{daemon.pid}/maps").read_text()
         report = run(*enter, "/usr/bin/rdmaregctl", "--runtime-dir", daemon.runtime_dir, "selftest")
         print(report)
-        assert "rxe0" in report and re.search(r"(?m)^pass .*write", report)
+        assert "rxe0" in report and re.search(r"(?m)^write .* ok$", report)
+        assert int(re.search(r"(?m)^rdma_core +(\d+)", report)[1]) >= 61
