@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import signal
 import subprocess
 import sys
 
@@ -10,6 +11,8 @@ import pytest
 from tests.support import MACHINE, OUT, ROOT, Daemon, Peer, Process
 
 sys.path.insert(0, str(OUT / "python"))
+# A shell starts background jobs with SIGINT ignored, and the tests' children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 MACHINES = {
     "host": "pytest on the host",

@@ -114,7 +114,8 @@ def test_bazel_7_understands_every_target_and_builds_for_pip(daemon, project):
         "--override-channels", "--channel", "conda-forge", "bazel=7")
     (project / "bin").mkdir()
     # Not a link, since the launcher goes by its own path. Its folder has other tools too.
-    (project / "bin/bazel").write_text(f'#!/bin/sh\nexec {project}/conda/bin/bazel "$@"\n')
+    (project / "bin/bazel").write_text(
+        f'#!/bin/sh\nJAVA_HOME={project}/conda/lib/jvm exec {project}/conda/bin/bazel "$@"\n')
     (project / "bin/bazel").chmod(0o755)
     path = f"{project}/bin:{os.environ['PATH']}"
     assert run("bazel", "--version", env={"PATH": path}).startswith("bazel 7.")

@@ -38,7 +38,8 @@ def test_a_gpu_is_described_and_found_by_uuid(gpu):
     info = rdmareg.gpu.info(1)
     assert (info.vendor, info.pci_address, info.dmabuf) == (gpu.vendor, "0000:2a:00.0", True)
     assert rdmareg.gpu.runtime(gpu.vendor).version == {"cuda": (13, 0), "hip": (6, 4)}[gpu.vendor]
-    assert [len(part) for part in info.uuid.split("-")] == [3, 8, 4, 4, 4, 12]
+    assert [len(part) for part in info.uuid.split("-")] == {
+        "cuda": [3, 8, 4, 4, 4, 12], "hip": [3, 16]}[gpu.vendor]
     assert rdmareg.gpu.find(info.uuid) == 1
     assert bool(rdmareg.gpu.primary_context(1)) == (gpu.vendor == "cuda")
     with refused("not_found", "does not see GPU-0"):

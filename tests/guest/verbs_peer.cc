@@ -165,8 +165,8 @@ class Peer {
     Modify({.qp_state = IBV_QPS_RTS,
             .sq_psn = kFirstPsn,
             .max_rd_atomic = 1,
-            .timeout = 18,  // About a second a try.
-            .retry_cnt = 7,
+            .timeout = 18,   // About a second a try.
+            .retry_cnt = 6,  // To Soft-RoCE, 7 means for ever.
             .rnr_retry = 7},
            IBV_QP_SQ_PSN,
            IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC);

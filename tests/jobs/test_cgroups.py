@@ -92,6 +92,7 @@ def test_two_jobs_of_a_user_share_nothing_and_each_ends_with_its_cgroup(start_da
     remove("jobs/job_1")
     daemon.wait_for(names=0, regions=0, clients=1)
     assert peer.write(*keys, pattern(PAGE, 1)) != Status.SUCCESS
+    assert first.run("bytes(lease.memory)") == pattern(PAGE)
     assert first.run("lease.valid") is False and listed(daemon) == {}
     first.kill()  # Its sockets stay charged to the tenant until it closes them.
     wait_until(lambda: tenant not in tenants(daemon), "the job's tenant to go")

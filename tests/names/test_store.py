@@ -173,9 +173,10 @@ def test_names_wait_in_the_store_for_a_nic_that_is_late(tmp_path):
     with Managed(devices=[f"soft:faults={tmp_path}"]) as daemon:
         with rdmareg.connect(daemon.client_dir) as client:
             version = put(client, "weights", DATA).version
+        daemon.stop()  # A name ends if a running daemon sees its last NIC go.
         (tmp_path / "removed").touch()
-        for _ in range(2):
-            daemon.restart()
+        daemon.start()
+        daemon.restart()
         assert (listed(daemon), versions(daemon)) == ({}, {version})
 
         (tmp_path / "removed").unlink()

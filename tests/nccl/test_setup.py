@@ -83,7 +83,7 @@ def test_nics_that_are_down_drained_or_not_asked_for_are_left_out(start_daemon, 
     wait_until(lambda: daemon.json("devices")["devices"][0]["health"] == "down")
     nics = rank(daemon, NCCL_IB_HCA="^=soft2").run("net.devices()")
     assert [nic["name"] for nic in nics] == [b"soft3"]
-    with fails(SYSTEM_ERROR, "soft3:1 is not in NCCL_IB_HCA; soft0:1 is down; soft1:1 is drained"):
+    with fails(SYSTEM_ERROR, "soft3:1 is not in NCCL_IB_HCA; soft1:1 is drained; soft0:1 is down"):
         rank(daemon, NCCL_IB_HCA="soft0,soft1")
 
 

@@ -285,6 +285,8 @@ class Walk:
 
     def restart(self, _):
         """Each client reconnects, and gets back the leases that were live and no others."""
+        while self.model.drained:  # A drain would outlast the restart, and keep clients out.
+            self.drain(None)
         live, self.model, self.grants = self.model.holders(), Model(), []
         self.daemon.config_path.write_text(policy(self.model.limits))
         self.daemon.restart(self.chance.choice([signal.SIGKILL, signal.SIGTERM]))

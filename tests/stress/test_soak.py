@@ -121,6 +121,7 @@ def buffer_mappings(daemon):
 
 def test_everything_returns_to_the_start_after_random_kills(start_daemon):
     daemon, chance = start_daemon(POLICY), random.Random(0)
+    wait_until(lambda: "worker" not in threads_of(daemon)[0], "the first worker to end")
     (threads, pooled), memory = threads_of(daemon), []
     with full_house(daemon) as crowd:
         for _ in range(20):
