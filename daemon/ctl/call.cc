@@ -7,6 +7,7 @@
 #include <grpcpp/support/proto_buffer_reader.h>
 #include <poll.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/un.h>
 
 #include <cerrno>
@@ -49,11 +50,10 @@ absl::StatusOr<UniqueFd> Connect(const std::string& path, int type = SOCK_STREAM
   return SystemError(Reason::kUnavailable, error, "cannot connect to " + path);
 }
 
-bool MayAsk(int socket) {
-  ucred daemon{};
-  socklen_t size = sizeof daemon;
-  getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &daemon, &size);
-  return geteuid() == 0 || geteuid() == daemon.uid;
+// The file belongs to the daemon's user. SO_PEERCRED would name systemd, if that made the socket.
+bool MayAsk(const std::string& path) {
+  struct stat file {};
+  return geteuid() == 0 || (stat(path.c_str(), &file) == 0 && file.st_uid == geteuid());
 }
 
 // On the wire a unary call is a stream of one answer, so this serves both kinds.
@@ -161,7 +161,7 @@ absl::Status CallDaemon(const Context& context, const std::string& method,
   const std::string path = context.runtime_dir + "/admin.sock";
   absl::StatusOr<UniqueFd> socket = Connect(path);
   // The daemon would hang up on another user without a word.
-  if (socket.ok() && !MayAsk(socket->get())) socket = NotAllowed(path);
+  if (socket.ok() && !MayAsk(path)) socket = NotAllowed(path);
   if (socket.ok()) {
     return CallOn(*std::move(socket), path, "", context, "Admin/" + method, request, response);
   }

@@ -91,7 +91,6 @@ def test_installing_starts_a_daemon_with_no_privilege_that_moves_bytes(workload)
     assert "librdmareg.so.1" in run("ldconfig", "-p")
 
 
-@pytest.mark.slow
 def test_a_reload_applies_a_good_file_refuses_a_bad_one_and_keeps_the_keys(workload):
     CONFIGURATION.write_text('[defaults]\nlimits.bytes = "1MiB"\n')
     run("systemctl", "reload", "rdmaregd")
@@ -136,7 +135,7 @@ def test_names_outlast_failed_starts_an_unknown_user_and_a_late_nic():
         wait_until(lambda: status()["names"] == 1, "the name to be restored")
         assert client.run("""
             client = rdmareg.connect()
-            data = bytes(client.open("weights", timeout=60).memory)
+            data = bytes(client.open("weights", wait=60).memory)
             client.remove("weights"); data""") == b"kept"
 
 
