@@ -46,6 +46,7 @@ cp /job/run.sh /job/command.sh /job/end /new/run/guest
 mkdir -p /new/usr/lib/modules
 ln -sfn "$modules" "/new/usr/lib/modules/$(uname -r)"
 hostname guest
+echo guest >/new/etc/hostname
 printf '127.0.0.1 localhost guest\n::1 localhost\n' >/new/etc/hosts
 
 chmod 666 /new/dev/udmabuf /new/dev/dma_heap/system
