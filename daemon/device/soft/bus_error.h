@@ -20,8 +20,10 @@ namespace rdmareg {
   static struct sigaction previous {};
   [[maybe_unused]] static const int installed = [] {
     struct sigaction action {};
-    action.sa_flags = SA_NODEFER;  // Saves restoring the signal mask, which is a system call.
-    action.sa_handler = [](int) {
+    action.sa_flags = SA_SIGINFO;
+    action.sa_sigaction = [](int, siginfo_t*, void* context) {
+      // The jump restores no signal mask, since saving one would cost each access a system call.
+      pthread_sigmask(SIG_SETMASK, &static_cast<ucontext_t*>(context)->uc_sigmask, nullptr);
       if (sigjmp_buf* const target = recovery.exchange(nullptr)) siglongjmp(*target, 1);
       sigaction(SIGBUS, &previous, nullptr);
       raise(SIGBUS);
