@@ -1,9 +1,13 @@
 #include "daemon/memory/buffers.h"
 
+#include <fcntl.h>
+#include <sys/utsname.h>
+
 #include <algorithm>
 #include <bit>
 #include <cerrno>
 #include <cstdint>
+#include <cstring>
 #include <utility>
 #include <vector>
 
@@ -13,6 +17,15 @@
 #include "daemon/support/error.h"
 
 namespace rdmareg {
+namespace {
+
+bool KernelPinsForWriting() {
+  utsname kernel{};
+  return uname(&kernel) == 0 && strverscmp(kernel.release, "6.2") < 0;
+}
+
+}  // namespace
+
 // A mapping that the ranges within it share. A memfd is not mapped whole, since a few sparse ones
 // could then fill the daemon's address space.
 struct BufferWindow {
@@ -177,10 +190,11 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
     const auto map = [&](int sharing) {
       return Mapping::Map(source.fd, begin, end - begin, protection, sharing | MAP_NORESERVE);
     };
-    window->mapping = map(MAP_SHARED);
-    // Before Linux 6.7 a write seal forbids even a read-only shared mapping. Such a file cannot
-    // change, so a private one shows the same pages.
-    window->is_private = !window->mapping && errno == EPERM && !writable;
+    // A file with a write seal cannot change, so a private mapping shows the same bytes. Some
+    // kernels refuse it a shared one, and those that pin for writing cannot pin that.
+    const bool frozen = !writable && (fcntl(source.fd, F_GET_SEALS) & F_SEAL_WRITE) != 0;
+    if (!frozen || !KernelPinsForWriting()) window->mapping = map(MAP_SHARED);
+    window->is_private = frozen && !window->mapping;
     if (window->is_private) window->mapping = map(MAP_PRIVATE);
     if (!window->mapping) {
       const int error = errno;
