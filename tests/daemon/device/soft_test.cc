@@ -87,6 +87,9 @@ TEST_F(Soft, APageThatCannotBeHadFailsTheRequestAndNotTheProcess) {
   const Sge missing = {0, 8, region.lkey()};
   const Sge present = memory.At(0, 8);
   for (const Opcode opcode : {Opcode::kWrite, Opcode::kRead, Opcode::kSend, Opcode::kFetchAndAdd}) {
+#if __has_feature(thread_sanitizer)
+    if (IsAtomic(opcode)) GTEST_SKIP() << "TSan would keep its lock on the word that faults";
+#endif
     for (const auto& [near, far] : {std::pair(missing, present), std::pair(present, missing)}) {
       const End a(domain);
       const End b(domain);
