@@ -22,6 +22,7 @@ PYTEST = ["-m", "pytest", "-q"]
 PYTEST_FOUND_NOTHING = 5
 BAZEL_FOUND_NOTHING = 4
 FRAMEWORKS = Path("tests/frameworks")  # These tests run under a Python of their own.
+OLD_KERNEL_TESTS = {"tests/guest/test_old_kernel.py", "tests/jobs/test_cgroups.py"}
 FUZZ_SECONDS = 30
 # An emulated guest or a sanitized pytest keeps about one processor busy, so several run at once.
 WIDTH = min(len(os.sched_getaffinity(0)), 4)
@@ -140,6 +141,7 @@ class Run:
                 shares = [self.paths]
             for number, share in enumerate(shares, 1):
                 jobs.append((f"{machine}-{number}" if len(shares) > 1 else machine, machine, share))
+        stock = {file for _, machine, share in jobs if machine == "stock" for file in share}
         # The host collects everything, so it reports a file that cannot be imported.
         folder = FRAMEWORKS.resolve()
         inside = [path for path in self.paths if Path(path).resolve().is_relative_to(folder)]
@@ -150,6 +152,9 @@ class Run:
             inside = [str(FRAMEWORKS)]
         with ThreadPoolExecutor(WIDTH) as pool:
             running = [pool.submit(self.pytest, *job) for job in jobs]
+            if old := sorted(OLD_KERNEL_TESTS & stock if self.slow else ()):
+                running.append(pool.submit(self.pytest, "linux-6.1", "stock", old,
+                                           {"RDMAREG_KERNEL": "6.1"}))
             if inside:
                 running.append(pool.submit(self.frameworks, inside))
             for job in running:

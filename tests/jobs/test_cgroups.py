@@ -17,7 +17,7 @@ from tests.names.helpers import listed, refused, remove_all
 from tests.names.test_store import Managed
 from tests.support import PAGE, Status, pattern, wait_until
 
-pytestmark = pytest.mark.guest
+pytestmark = [pytest.mark.guest, pytest.mark.stock]
 
 ROOT = Path("/sys/fs/cgroup")
 POLICY = f"""

@@ -49,9 +49,11 @@ hostname guest
 echo guest >/new/etc/hostname
 printf '127.0.0.1 localhost guest\n::1 localhost\n' >/new/etc/hosts
 
-chmod 666 /new/dev/udmabuf /new/dev/dma_heap/system
-echo 65536 >/new/sys/module/udmabuf/parameters/size_limit_mb
-echo 65536 >/new/sys/module/udmabuf/parameters/list_limit
+if [ -e /new/dev/udmabuf ]; then  # Debian's 6.1 has neither source of dma-bufs.
+  chmod 666 /new/dev/udmabuf /new/dev/dma_heap/system
+  echo 65536 >/new/sys/module/udmabuf/parameters/size_limit_mb
+  echo 65536 >/new/sys/module/udmabuf/parameters/list_limit
+fi
 
 # Two ends of one cable. Both addresses are the guest's own, so each end has to accept packets
 # that come from a local address, and to answer ARP for its own address alone.

@@ -7,11 +7,15 @@
 USUAL_SERIES=6.12
 SERIES=${RDMAREG_KERNEL:-$USUAL_SERIES}
 KIT_SOURCES=(tools/guest/{kit.sh,rxe_dmabuf.c,rxe_shim.c})
-BOOT_MODULES=(9pnet_virtio 9p overlay veth dummy crc32_generic rdma_rxe rdma_ucm ib_uverbs)
+BOOT_MODULES=(
+  virtio_pci virtio_console 9pnet_virtio 9p overlay veth dummy crc32_generic rdma_rxe rdma_ucm
+  ib_uverbs
+)
 
 # What else the guest can modprobe. Indexing all of Debian's modules would take much longer.
 MODULE_TREES=(
   crypto lib drivers/infiniband/{core,sw} drivers/net/{dummy,veth}'.ko*'
+  drivers/virtio drivers/char
   fs/{9p,autofs,configfs,'f[su]*',netfs,overlayfs}
   net/{802,9p,bridge,ipv4,ipv6,llc,netfilter,sched}
 )
