@@ -528,13 +528,17 @@ LONG = 3, 4000 if SOFT else 200
 
 @pytest.mark.parametrize("seed, steps", [SHORT, pytest.param(*LONG, marks=pytest.mark.slow)])
 def test_every_byte_agrees_with_the_model(daemon, seed, steps):
-    walk = Walk(daemon, seed)
-    for number in range(steps):
-        walk.step(number)
-    walk.finish()
-    print(walk.seen)
-    # A walk that never got anywhere would agree with any model.
-    assert set(+walk.seen) >= {
+    # A walk that never got anywhere would agree with any model. Some of these depend on a race, so
+    # it goes on past its steps until it has met them all.
+    wanted = {
         *Walk.ACTIONS, *(f"{name} in flight" for name in Walk.DISTURBANCES), "tied", "write ok",
         "read ok", "send ok", "write flushed", "interrupted a wait", "interrupted a post",
         "moved after one side connected again"}
+    walk = Walk(daemon, seed)
+    for number in range(steps + 1000):
+        if number >= steps and wanted <= set(+walk.seen):
+            break
+        walk.step(number)
+    walk.finish()
+    print(walk.seen)
+    assert not wanted - set(+walk.seen)
