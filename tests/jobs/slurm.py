@@ -27,6 +27,7 @@ MailProg=/bin/true
 ProctrackType=proctrack/cgroup
 PrologFlags=Contain
 SelectType=select/cons_tres
+SelectTypeParameters=CR_Core
 SlurmdParameters=config_overrides
 NodeName=guest NodeAddr=127.0.0.1 CPUs=4
 PartitionName=all Nodes=guest Default=YES State=UP

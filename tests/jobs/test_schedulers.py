@@ -60,4 +60,5 @@ def test_slurm_jobs_under_the_manuals_configuration(start_daemon):
     daemon = start_daemon(re.search(r"(?s)```toml\n(.*?)```", manual)[1])
     with slurm.cluster():
         as_nobody = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
-        check_two_jobs(daemon, [*as_nobody, "srun", "--unbuffered"], r"slurm/job_\d+#\d+")
+        check_two_jobs(daemon, [*as_nobody, "srun", "--unbuffered", "--immediate=100"],
+                       r"slurm/job_\d+#\d+")
