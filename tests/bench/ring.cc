@@ -26,13 +26,8 @@ void Ring() {
     }
   });
 
-  Side near(PageSize());
-  Side far(PageSize());
-  near.Connect(far);
-  const auto ours = [&] {
-    near.Write(0, 8, 0);
-    near.Collect(1);
-  };
+  Link link(PageSize());
+  const auto ours = [&] { link.Write(8); };
   auto peer = [&, turn = uint64_t{0}]() mutable {
     words.ping.store(++turn, std::memory_order_release);
     while (words.pong.load(std::memory_order_acquire) != turn) {
@@ -57,13 +52,8 @@ void RingAfterIdle() {
   const Child echo([&] {
     while (eventfd_read(ping.get(), &value) == 0) eventfd_write(pong.get(), 1);
   });
-  Side near(PageSize());
-  Side far(PageSize());
-  near.Connect(far);
-  const auto ours = [&] {
-    near.Write(0, 8, 0);
-    near.Collect(1);
-  };
+  Link link(PageSize());
+  const auto ours = [&] { link.Write(8); };
   const auto peer = [&] {
     eventfd_write(ping.get(), 1);
     while (eventfd_read(pong.get(), &value) != 0) sched_yield();
@@ -75,22 +65,21 @@ void RingAfterIdle() {
 
 void RingPages() {
   const Scatter scatter(32'768, 4096);
-  Side near(scatter.pool_bytes);
-  Side far(scatter.pool_bytes);
-  near.Connect(far);
-  const auto ours = [&] {
-    near.WritePages(scatter);
-    near.Collect(1);
-  };
+  Link link(scatter.pool_bytes);
+  const auto ours = [&] { link.WritePages(scatter); };
   const auto peer = [&] {
     for (size_t i = 0; i < scatter.from.size(); ++i) {
-      std::memcpy(far.memory + scatter.to[i], near.memory + scatter.from[i], scatter.page_bytes);
+      std::memcpy(link.far.memory + scatter.to[i], link.near.memory + scatter.from[i],
+                  scatter.page_bytes);
     }
   };
   const auto rate = [&](auto work) {
-    std::memset(near.memory, ++*reinterpret_cast<uint8_t*>(near.memory), scatter.pool_bytes);
+    std::memset(link.near.memory, ++*reinterpret_cast<uint8_t*>(link.near.memory),
+                scatter.pool_bytes);
     const double seconds = Seconds(work);
-    for (const uint64_t at : scatter.to) Require(far.memory[at] == *near.memory, "a page is wrong");
+    for (const uint64_t at : scatter.to) {
+      Require(link.far.memory[at] == *link.near.memory, "a page is wrong");
+    }
     return static_cast<double>(scatter.from.size()) / seconds / 1e6;
   };
   Compare(

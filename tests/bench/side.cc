@@ -25,15 +25,6 @@ Side::Side(size_t bytes)
   Check(rdmareg_endpoint_queue(endpoint, &queue));
 }
 
-void Side::Connect(Side& other) {
-  for (const auto& [near, far] : {std::pair(this, &other), std::pair(&other, this)}) {
-    rdmareg_address address{.size = sizeof address};
-    Check(rdmareg_endpoint_address(far->endpoint, &address));
-    Check(rdmareg_endpoint_connect(near->endpoint, &address));
-    Check(rdmareg_remote_from_lease(far->lease.get(), nullptr, &near->remote));
-  }
-}
-
 void Side::Write(uint64_t offset, uint64_t length, uint64_t remote_offset) {
   const rdmareg_slice local{lease.get(), offset, length};
   const rdmareg_operation write{.size = sizeof write,
@@ -45,18 +36,6 @@ void Side::Write(uint64_t offset, uint64_t length, uint64_t remote_offset) {
   Check(rdmareg_post(endpoint, &write));
 }
 
-void Side::WritePages(const Scatter& scatter) {
-  const rdmareg_pages pages{.lease = lease.get(),
-                            .remote = remote,
-                            .local_offsets = scatter.from.data(),
-                            .remote_offsets = scatter.to.data(),
-                            .page_bytes = scatter.page_bytes,
-                            .count = scatter.from.size()};
-  const rdmareg_transfer transfer{
-      .size = sizeof transfer, .opcode = RDMAREG_OP_WRITE, .lists = &pages, .list_count = 1};
-  Check(rdmareg_post_transfer(endpoint, &transfer));
-}
-
 void Side::Collect(size_t count) {
   for (; count > 0; --count) {
     rdmareg_completion completion;
@@ -64,6 +43,33 @@ void Side::Collect(size_t count) {
     Check(rdmareg_queue_wait(queue, &completion, 1, &taken, 0));
     if (completion.reason != RDMAREG_OK) Fail(completion.message);
   }
+}
+
+Link::Link(size_t near_bytes, size_t far_bytes) : near(near_bytes), far(far_bytes) {
+  for (const auto& [from, to] : {std::pair(&near, &far), std::pair(&far, &near)}) {
+    rdmareg_address address{.size = sizeof address};
+    Check(rdmareg_endpoint_address(to->endpoint, &address));
+    Check(rdmareg_endpoint_connect(from->endpoint, &address));
+    Check(rdmareg_remote_from_lease(to->lease.get(), nullptr, &from->remote));
+  }
+}
+
+void Link::Write(uint64_t length) {
+  near.Write(0, length, 0);
+  near.Collect(1);
+}
+
+void Link::WritePages(const Scatter& scatter) {
+  const rdmareg_pages pages{.lease = near.lease.get(),
+                            .remote = near.remote,
+                            .local_offsets = scatter.from.data(),
+                            .remote_offsets = scatter.to.data(),
+                            .page_bytes = scatter.page_bytes,
+                            .count = scatter.from.size()};
+  const rdmareg_transfer transfer{
+      .size = sizeof transfer, .opcode = RDMAREG_OP_WRITE, .lists = &pages, .list_count = 1};
+  Check(rdmareg_post_transfer(near.endpoint, &transfer));
+  near.Collect(1);
 }
 
 }  // namespace rdmareg::bench

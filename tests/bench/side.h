@@ -27,9 +27,7 @@ struct Scatter {
 // One side of a connection, with memory that the other side may write.
 struct Side {
   explicit Side(size_t bytes);
-  void Connect(Side& other);
   void Write(uint64_t offset, uint64_t length, uint64_t remote_offset);
-  void WritePages(const Scatter& scatter);
   // Waits for this many completions.
   void Collect(size_t count);
 
@@ -39,6 +37,17 @@ struct Side {
   rdmareg_endpoint* endpoint = nullptr;
   rdmareg_queue* queue = nullptr;
   rdmareg_remote* remote = nullptr;  // The other side's memory.
+};
+
+// Two sides that are connected to each other. Each write goes from `near`, and is waited for.
+struct Link {
+  explicit Link(size_t bytes) : Link(bytes, bytes) {}
+  Link(size_t near_bytes, size_t far_bytes);
+  void Write(uint64_t length);
+  void WritePages(const Scatter& scatter);
+
+  Side near;
+  Side far;
 };
 
 }  // namespace rdmareg::bench

@@ -66,13 +66,11 @@ void WriteBandwidth() {
   constexpr size_t kBytes = 1 << 20;
   constexpr size_t kWindow = 16;
   const auto ours = [] {
-    Side near(kBytes);
-    Side far(kBytes);
-    near.Connect(far);
+    Link link(kBytes);
     for (size_t room = kWindow;;) {
-      for (; room > 0; --room) near.Write(0, kBytes, 0);
+      for (; room > 0; --room) link.near.Write(0, kBytes, 0);
       rdmareg_completion completion{};
-      Check(rdmareg_queue_poll(near.queue, &completion, 1, &room));
+      Check(rdmareg_queue_poll(link.near.queue, &completion, 1, &room));
       if (completion.reason != RDMAREG_OK) Fail(completion.message);
     }
   };
@@ -91,9 +89,7 @@ void WriteBandwidth() {
 // two busy threads, as many as the peer has.
 void WriteLatency() {
   constexpr int kTrips = 500;
-  Side near(PageSize());
-  Side far(PageSize());
-  near.Connect(far);
+  Link link(PageSize());
   uint64_t turn = 0;
   const auto pass = [&turn](Side& from, Side& to) {
     std::memcpy(from.memory + 64, &++turn, sizeof turn);
@@ -106,8 +102,8 @@ void WriteLatency() {
     std::vector<double> times(kTrips);
     for (double& time : times) {
       time = 1e6 / 2 * Seconds([&] {
-               pass(near, far);
-               pass(far, near);
+               pass(link.near, link.far);
+               pass(link.far, link.near);
              });
     }
     return Quantile(times, 0.5);
@@ -117,16 +113,11 @@ void WriteLatency() {
 }
 
 void WriteAfterIdle() {
-  Side near(PageSize());
-  Side far(PageSize());
-  near.Connect(far);
-  const auto ours = [&] {
-    near.Write(0, 8, 0);
-    near.Collect(1);
-  };
+  Link link(PageSize());
+  const auto ours = [&] { link.Write(8); };
   PlainVerbs verbs;
-  const ibv_mr* const source = verbs.Register(near.memory, PageSize());
-  const ibv_mr* const target = verbs.Register(far.memory, PageSize());
+  const ibv_mr* const source = verbs.Register(link.near.memory, PageSize());
+  const ibv_mr* const target = verbs.Register(link.far.memory, PageSize());
   const Scatter word(1, 8);
   const auto peer = [&] { verbs.Write(*source, *target, word); };
   Compare(
@@ -135,16 +126,11 @@ void WriteAfterIdle() {
 
 void Paged() {
   const Scatter scatter(1'000, 32 << 10);
-  Side near(scatter.pool_bytes);
-  Side far(scatter.pool_bytes);
-  near.Connect(far);
-  const auto ours = [&] {
-    near.WritePages(scatter);
-    near.Collect(1);
-  };
+  Link link(scatter.pool_bytes);
+  const auto ours = [&] { link.WritePages(scatter); };
   PlainVerbs verbs;
-  const ibv_mr* const source = verbs.Register(near.memory, scatter.pool_bytes);
-  const ibv_mr* const target = verbs.Register(far.memory, scatter.pool_bytes);
+  const ibv_mr* const source = verbs.Register(link.near.memory, scatter.pool_bytes);
+  const ibv_mr* const target = verbs.Register(link.far.memory, scatter.pool_bytes);
   const auto peer = [&] { verbs.Write(*source, *target, scatter); };
   Compare(
       "paged", "ms", 11, [&] { return 1e3 * Seconds(ours); }, [&] { return 1e3 * Seconds(peer); });

@@ -93,15 +93,12 @@ void Staged(rdmareg::Client& client) {
 void StagedPages() {
   const rdmareg::bench::Scatter scatter(16'384, 32 << 10);
   const gpu::Memory memory = *gpu::Allocate(scatter.pool_bytes);
-  rdmareg::bench::Side near(1);
-  rdmareg::bench::Side far(scatter.pool_bytes);
-  near.Connect(far);
-  near.lease =
-      *near.client.Register(memory.get(), scatter.pool_bytes, {.flags = RDMAREG_FORCE_STAGING});
+  rdmareg::bench::Link link(1, scatter.pool_bytes);
+  link.near.lease = *link.near.client.Register(memory.get(), scatter.pool_bytes,
+                                               {.flags = RDMAREG_FORCE_STAGING});
   Row(
-      "gpu_pages", "ms", [&] { near.WritePages(scatter), near.Collect(1); },
-      [&] { near.Write(0, scatter.pool_bytes / 2, 0), near.Collect(1); },
-      [](double seconds) { return seconds * 1e3; });
+      "gpu_pages", "ms", [&] { link.WritePages(scatter); },
+      [&] { link.Write(scatter.pool_bytes / 2); }, [](double seconds) { return seconds * 1e3; });
 }
 
 }  // namespace
