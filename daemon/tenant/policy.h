@@ -2,7 +2,6 @@
 #ifndef RDMAREG_DAEMON_TENANT_POLICY_H_
 #define RDMAREG_DAEMON_TENANT_POLICY_H_
 
-#include <fnmatch.h>
 #include <sys/types.h>
 
 #include <algorithm>
@@ -13,6 +12,7 @@
 #include <vector>
 
 #include "absl/time/time.h"
+#include "daemon/support/pattern.h"
 #include "daemon/support/subnet.h"
 #include "daemon/tenant/limits.h"
 
@@ -27,10 +27,6 @@ struct Choice {
 inline constexpr uint32_t kMaxTrafficClass = 255;
 inline constexpr uint32_t kMaxServiceLevel = 15;
 inline constexpr uint32_t kMaxPkey = 0xffff;
-
-inline bool MatchesPattern(const std::string& pattern, const std::string& name) {
-  return pattern == name || fnmatch(pattern.c_str(), name.c_str(), FNM_PATHNAME) == 0;
-}
 
 inline constexpr uint32_t kMaxWeight = 10'000;
 

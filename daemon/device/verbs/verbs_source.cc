@@ -1,6 +1,5 @@
 #include "daemon/device/verbs/verbs_source.h"
 
-#include <fnmatch.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -12,6 +11,7 @@
 #include "absl/time/clock.h"
 #include "daemon/device/sysfs.h"
 #include "daemon/device/verbs/verbs_device.h"
+#include "daemon/support/pattern.h"
 
 namespace rdmareg {
 namespace {
@@ -19,7 +19,7 @@ namespace {
 bool IsExclusion(const std::string& name) { return name.starts_with('^'); }
 
 bool Matches(const std::string& pattern, const std::string& name) {
-  return fnmatch(pattern.c_str() + (IsExclusion(pattern) ? 1 : 0), name.c_str(), 0) == 0;
+  return MatchesPattern(IsExclusion(pattern) ? pattern.substr(1) : pattern, name);
 }
 
 }  // namespace
