@@ -1,4 +1,4 @@
-"""Compares our declarations with each vendor's real headers, where they are installed."""
+"""Compares our declarations with each vendor's real headers: the host's, or conda-forge's."""
 
 import os
 import subprocess
@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, conda
 
-CUDA = ("CUDA_HOME", "/usr/local/cuda")
-ROCM = ("ROCM_PATH", "/opt/rocm")
+CUDA = ("CUDA_HOME", "/usr/local/cuda", ["cuda-cudart-dev_linux-64=13", "cuda-nvml-dev=13"])
+# conda-forge's HIP runtime has no headers, but its Triton carries those of ROCm 7.1.
+ROCM = ("ROCM_PATH", "/opt/rocm", ["triton=3.6"])
 
 # Where to look, for which header, and a word that releases too old for us lack.
 VENDORS = {
@@ -21,12 +22,15 @@ VENDORS = {
 
 @pytest.fixture(params=VENDORS)
 def compile_check(request):
-    (variable, default), header, marker = VENDORS[request.param]
+    (variable, default, packages), header, marker = VENDORS[request.param]
     prefixes = [*os.environ.get(variable, "").split(":"), default, "/usr"]
     headers = (Path(prefix, "include", header) for prefix in prefixes if prefix)
     found = next((path for path in headers if path.exists() and marker in path.read_text()), None)
     if found is None:
-        pytest.skip(f"no recent {header} is installed; set {variable} to a prefix that has it")
+        fetched = conda.environment("headers", ["--no-deps", *packages])
+        if fetched is None:
+            pytest.skip(f"no recent {header} is installed; set {variable}, or install micromamba")
+        found = next(fetched.glob(f"**/include/{header}"))
     include = str(found).removesuffix(header)
 
     def run(*first):

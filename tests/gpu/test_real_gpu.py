@@ -272,7 +272,8 @@ def test_a_lease_held_through_a_sleep_is_stale(daemon, path):
     assert client.register(pool.memory).regions != lease.regions
 
 
-def test_a_graph_capture_survives_transfers_on_another_thread(client):
+def test_a_graph_capture_survives_transfers_on_another_thread(daemon):
+    client = rdmareg.connect(daemon.client_dir)
     torch = start_torch()
     staged = client.register(torch.full((1024,), 7, dtype=torch.uint8, device="cuda"),
                              force_staging=True)
@@ -286,7 +287,8 @@ def test_a_graph_capture_survives_transfers_on_another_thread(client):
     assert counter.item() == 1
 
 
-def test_a_name_is_not_unmapped_under_a_kernel_on_another_stream(client):
+def test_a_name_is_not_unmapped_under_a_kernel_on_another_stream(daemon):
+    client = rdmareg.connect(daemon.client_dir)
     torch = start_torch()
     named, stream = client.create("pool", MIB, gpu=0), torch.cuda.Stream()
     with torch.cuda.stream(stream):
@@ -297,7 +299,8 @@ def test_a_name_is_not_unmapped_under_a_kernel_on_another_stream(client):
 
 
 @allocators
-def test_scattered_staged_pages_arrive_and_spare_their_neighbours(client, allocator):
+def test_scattered_staged_pages_arrive_and_spare_their_neighbours(daemon, allocator):
+    client = rdmareg.connect(daemon.client_dir)
     torch = start_torch(allocator)
     pool = torch.zeros(512, 2, 32768, dtype=torch.uint8, device="cuda")
     lease, far = client.register(pool, force_staging=True), client.allocate(32 * MIB, "r")
@@ -309,13 +312,15 @@ def test_scattered_staged_pages_arrive_and_spare_their_neighbours(client, alloca
 
 
 @pytest.mark.parametrize("allocator", ["backend:native", "expandable_segments:True"])
-def test_a_small_lease_is_charged_for_little_of_a_large_neighbour(client, allocator):
+def test_a_small_lease_is_charged_for_little_of_a_large_neighbour(daemon, allocator):
+    client = rdmareg.connect(daemon.client_dir)
     large = start_torch(allocator).empty(1024 * MIB, device="cuda")
     with client.register(large[600 * MIB:601 * MIB], "r"):
         assert client.quota()["bytes"].used <= 512 * MIB
 
 
-def test_a_pinned_tensor_is_pinned_and_never_staged(client):
+def test_a_pinned_tensor_is_pinned_and_never_staged(daemon):
+    client = rdmareg.connect(daemon.client_dir)
     torch = start_torch()
     tensor = rdmareg.gpu.pinned_tensor(client, (4, 1024), torch.bfloat16)
     assert tensor.is_pinned() and client.register(tensor[1], "rw").path == "memfd"

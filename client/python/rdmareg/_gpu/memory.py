@@ -121,6 +121,8 @@ def pinned_tensor(
     length = like.numel() * like.element_size()
     if length == 0:
         return torch.empty_like(like, device="cpu")
+    if torch.cuda.is_available():
+        torch.cuda.init()  # Until then, PyTorch takes no memory to be pinned.
     lease, _ = allocate_pinned(client, length, gpu=gpu, **options)
     # PyTorch keeps this array, whose addresses can be registered for as long as its lease lasts.
     owner: Any = (ctypes.c_byte * length).from_buffer(lease.memory)
