@@ -170,6 +170,11 @@ void Endpoint::Update(const wire::EndpointState& state) {
 
 Status Endpoint::ShutDown(const Closing& closing) {
   if (closed_) return {};
+  // Of two threads' calls the daemon would refuse one, and the operator would see that.
+  const TimedLock turn(closing_, queue_->DeadlineIn(0),
+                       "another thread is still waiting for the daemon to close this endpoint");
+  if (closed_) return {};
+  RDMAREG_TRY(turn.status());
   Connection& connection = queue_->connection();
   Status status = wire::CloseEndpoint(connection, traits_.id);
   // Not found means that an earlier call has closed it, and the NIC has let go.

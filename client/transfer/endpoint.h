@@ -97,6 +97,7 @@ class Endpoint {
 
   // Held across a call that returns the endpoint's state, so that the last reply is the one kept.
   TimedMutex control_;
+  TimedMutex closing_;
 
   Rings rings_ RDMAREG_GUARDED_BY(queue_->mutex());
   std::vector<Posting*> postings_ RDMAREG_GUARDED_BY(queue_->mutex());  // For Cancel.

@@ -234,3 +234,15 @@ def test_a_forked_child_disturbs_nothing(pair):
     assert os.waitpid(child, 0)[1] == 0
     pair.peer.write(pair.source(pattern(100)), remote, notice=b"from the parent").wait()
     assert (pair.notices(), pool.memory) == ([b"from the parent"], pattern(100))
+
+
+def test_closing_a_client_with_live_peers_is_no_refusal_in_the_audit_log(start_daemon):
+    daemon = start_daemon()
+    for _ in range(10):
+        with connect(daemon) as client:
+            server = client.listen("127.0.0.1:0")
+            server.offer("pool", client.allocate(8), "w")
+            peer = client.dial(server.address)
+            peer.write(client.allocate(8), peer.lookup("pool")).wait()
+    daemon.wait_for(clients=0)
+    assert "event=refusal" not in daemon.log()
