@@ -104,7 +104,7 @@ Note Party::DescribeHost() const {
                 {"page_size", absl::StrCat(PageSize())},
                 {"rdmaregctl", rdmareg_version()},
                 {"rdmaregd", daemon_->release},
-                {"rdma_core", absl::StrCat(RdmaCoreRelease())},
+                {"rdma_core", RdmaCoreRelease() != 0 ? absl::StrCat(RdmaCoreRelease()) : "unknown"},
                 {"tenant", daemon_->tenant}};
   rdmareg_gpu_info gpu{.size = sizeof gpu};
   if (options_.gpu && rdmareg_gpu_get_info(*options_.gpu, &gpu) == RDMAREG_OK) {

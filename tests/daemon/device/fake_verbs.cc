@@ -112,7 +112,7 @@ void FakeVerbs::Plug(const FakeNic& fake) {
   root_.Link(sysfs + "/device", pci);
   root_.Link(pci + "/driver", "sys/bus/pci/drivers/" + fake.driver);
   root_.Write(pci + "/numa_node", "1\n");
-  root_.Write(sysfs + "/ports/1/rate", "400 Gb/sec (4X NDR)\n");
+  root_.Write(sysfs + "/ports/1/rate", fake.rate + "\n");
   root_.Write(std::string("dev/infiniband/") + nic.dev_name);
 }
 

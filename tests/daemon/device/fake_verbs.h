@@ -34,6 +34,7 @@ struct FakeNic {
   ibv_transport_type transport = IBV_TRANSPORT_IB;
   std::string pci_address = "0000:3b:00.0";
   std::string driver = "mlx5_core";
+  std::string rate = "400 Gb/sec (4X NDR)";  // Of its first port.
   bool atomics = false;
   bool has_provider = true;
   // The errno values of calls; 0 is success.
