@@ -81,8 +81,8 @@ class Buffer {
                        const RegisterOptions& options) const {
     const bool staged = path == Path::kStaged;
     // Nothing could flush a NIC's relaxed writes to an AMD GPU.
-    const bool strict =
-        path == Path::kDmabuf && context && context->runtime().vendor() == gpu::Vendor::kHip;
+    const bool strict = path == Path::kDmabuf &&
+                        (context ? context->runtime().vendor() == gpu::Vendor::kHip : may_be_amd);
     return {descriptor,   fd_offset + offset, length, &options,
             near.c_str(), read_only,          strict, staged};
   }
@@ -99,6 +99,7 @@ class Buffer {
   // Local write is not added "if possible", whatever the descriptor allows.
   bool read_only = false;
   bool remappable = false;  // The program can unmap it and keep its addresses, as VMM allows.
+  bool may_be_amd = false;  // Nobody has said whose dma-buf it is, or asked for relaxed ordering.
   std::string why;          // Why it takes that path.
   std::string near;         // The PCI address of its GPU.
   std::optional<gpu::Context> context;  // In which the memory is used, if a GPU runtime knows it.

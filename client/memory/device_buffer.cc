@@ -68,16 +68,26 @@ Exported Exporter::Export(const Span& span, Address start, uint64_t length, uint
   RDMAREG_TRY(runtime.CanExport(context.gpu.ordinal));
   RDMAREG_ASSIGN(const gpu::Scope scope, gpu::Scope::Enter(context));
   if (span.kind() == gpu::Allocation::Kind::kChunk) return ExportChunks(span, reach);
-  if (const auto blocks = runtime.BlocksAround(span.base(), span.size()))
-    return ExportBlocks(span, *blocks);
+  if (const auto blocks = runtime.BlocksAround(span.base(), span.size())) {
+    RDMAREG_ASSIGN(auto dmabuf,
+                   ExportOnce(&Exporter::blocks_, *blocks, context, blocks->base, blocks->size));
+    return std::make_shared<ExportedSpan>(span, std::move(dmabuf), blocks->base);
+  }
   Address first = span.base();
   Address end = first + span.size();
   // ROCm exports all of an allocation, whatever it is asked for.
   if (runtime.vendor() == gpu::Vendor::kCuda) {
+    // Or a range across the border of two parts would be charged for both once more.
+    if ((start - first) / reach != (start + length - 1 - first) / reach) reach = 1;
     end = std::min(end, first + RoundUp(start + length - first, reach));
     first += RoundDown(start - first, reach);
   }
-  RDMAREG_ASSIGN(auto dmabuf, ExportRange(context, first, end - first));
+  // The resolver finds an allocation again, but can lose a part behind an export that overlaps it.
+  const bool part = reach > 1 && end - first < span.size();
+  RDMAREG_ASSIGN(auto dmabuf,
+                 part ? ExportOnce(&Exporter::parts_, std::pair(span.ids().front(), first), context,
+                                   first, end - first)
+                      : ExportRange(context, first, end - first));
   // Without this a blocking copy may return before its bytes have landed.
   const unsigned on = 1;
   runtime.Succeeded(
@@ -107,20 +117,23 @@ Exported Exporter::ExportChunks(const Span& needed, uint64_t reach) {
   return buffer;
 }
 
-Exported Exporter::ExportBlocks(const Span& span, const gpu::Blocks& blocks) {
+template <typename Key>
+Result<std::shared_ptr<const Dmabuf>> Exporter::ExportOnce(Exports<Key> Exporter::*table,
+                                                           const Key& key,
+                                                           const gpu::Context& context,
+                                                           Address start, uint64_t length) {
   std::shared_ptr<const Dmabuf> dmabuf;
   {
     const MutexLock lock(mutex_);
-    if (const auto found = blocks_.find(blocks); found != blocks_.end())
-      dmabuf = found->second.lock();
+    dmabuf = (this->*table)[key].lock();
   }
   if (dmabuf == nullptr) {
-    RDMAREG_ASSIGN(dmabuf, ExportRange(span.context(), blocks.base, blocks.size));
+    RDMAREG_ASSIGN(dmabuf, ExportRange(context, start, length));
     const MutexLock lock(mutex_);
-    std::erase_if(blocks_, kUnused);
-    blocks_[blocks] = dmabuf;
+    std::erase_if(this->*table, kUnused);
+    (this->*table)[key] = dmabuf;
   }
-  return std::make_shared<ExportedSpan>(span, std::move(dmabuf), blocks.base);
+  return dmabuf;
 }
 
 Status BlameBar1(const gpu::Gpu& gpu, const Status& failure) {

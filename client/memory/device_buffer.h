@@ -4,7 +4,7 @@
 
 #include <map>
 #include <memory>
-#include <vector>
+#include <utility>
 
 #include "client/gpu/runtime.h"
 #include "client/gpu/span.h"
@@ -46,11 +46,16 @@ class Exporter {
   using Exports = std::map<Key, std::weak_ptr<const gpu::Dmabuf>>;
 
   Result<std::shared_ptr<Buffer>> ExportChunks(const gpu::Span& needed, uint64_t reach);
-  Result<std::shared_ptr<Buffer>> ExportBlocks(const gpu::Span& span, const gpu::Blocks& blocks);
+  template <typename Key>
+  Result<std::shared_ptr<const gpu::Dmabuf>> ExportOnce(Exports<Key> Exporter::*table,
+                                                        const Key& key, const gpu::Context& context,
+                                                        gpu::Address start, uint64_t length);
 
   Mutex mutex_;
   Exports<uint64_t> chunks_ RDMAREG_GUARDED_BY(mutex_);  // By buffer id.
   Exports<gpu::Blocks> blocks_ RDMAREG_GUARDED_BY(mutex_);
+  // By buffer id and first address.
+  Exports<std::pair<uint64_t, gpu::Address>> parts_ RDMAREG_GUARDED_BY(mutex_);
 };
 
 // Adds the likely cause if `failure` is one to map a GPU's memory for the NIC.

@@ -65,6 +65,11 @@ Resolver::Resolved Resolver::NextPath(const Pointer& pointer, const Status& refu
   const std::optional<gpu::Span>& span = pointer.span;
   if (!span || pointer.options.has(RDMAREG_FORCE_STAGING) || span->kind() == Kind::kManaged)
     return refusal;
+  const auto narrow = [&] { return exporter_.Export(*span, pointer.start, pointer.length, 1); };
+  if (refusal.reason() == Reason::kQuota) {
+    const Resolved exported = narrow();
+    return exported.ok() ? exported : refusal;
+  }
   if (refusal.reason() != Reason::kExhausted) {
     return tried == Path::kInPlace ? Stage(pointer, refusal.message(), kDoctorRemedy)
                                    : InPlaceOrStage(pointer, refusal.message(), kDoctorRemedy);
@@ -75,8 +80,7 @@ Resolver::Resolved Resolver::NextPath(const Pointer& pointer, const Status& refu
   if (!used_window || tried == Path::kStaged) return refusal;
   Status full = BlameBar1(gpu, refusal);
   if (!last) {
-    Resolved narrow = exporter_.Export(*span, pointer.start, pointer.length, /*reach=*/1);
-    if (narrow.ok()) return narrow;
+    if (Resolved exported = narrow(); exported.ok()) return exported;
   }
   if (!MayStage(pointer.options, "", "").ok()) return full;
   return Stage(pointer, "the GPU's BAR1 window seems to be full", "");

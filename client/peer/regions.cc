@@ -21,6 +21,7 @@ class Alias final : public Buffer {
     why = "registered for peers";
     near = original_->near;
     context = original_->context;
+    may_be_amd = !context;
   }
 
   // A buffer that came as a descriptor has none to lend, so this holds one while it is registered.

@@ -18,11 +18,6 @@ bool CanShare(const RegisterOptions& one, const RegisterOptions& other) {
   return one.access == other.access && one.flags == other.flags && one.devices == other.devices;
 }
 
-bool AnotherPathMayDo(const Status& refusal) {
-  return refusal.reason() == Reason::kUnsupported || refusal.reason() == Reason::kDevice ||
-         refusal.reason() == Reason::kExhausted;
-}
-
 // The cache's answer once it has caught up with the daemon, or NULL.
 Result<Lease*> FindCurrent(Client& client, const BatchItem& item) {
   if (item.length == 0)
@@ -90,6 +85,18 @@ struct Miss {
   uint64_t region_length = 0;
   const Miss* leader = nullptr;  // An earlier one, whose registration serves this one too.
 };
+
+bool AnotherPathMayDo(const Miss& miss) {
+  const Buffer* const buffer = miss.buffer.get();
+  const Reason reason = miss.refusal.reason();
+  if (buffer != nullptr && buffer->lookup == Buffer::Lookup::kTrusted) return false;
+  // A narrower export is charged less.
+  if (reason == Reason::kQuota && buffer != nullptr) {
+    return buffer->path == Path::kDmabuf && buffer->size > miss.item->length;
+  }
+  return reason == Reason::kUnsupported || reason == Reason::kDevice ||
+         reason == Reason::kExhausted;
+}
 
 // One attempt to register some of a batch's misses.
 class Registrar {
@@ -316,8 +323,7 @@ void RegisterBatch(Client& client, std::span<BatchItem> items) {
   const auto crowded = [](const Miss& miss) { return LacksRoom(miss.refusal); };
   if (std::any_of(misses.begin(), misses.end(), crowded) && client.MakeRoom()) attempt(crowded);
   attempt([](Miss& miss) {
-    miss.second_path = miss.item->address != 0 && AnotherPathMayDo(miss.refusal) &&
-                       (miss.buffer == nullptr || miss.buffer->lookup != Buffer::Lookup::kTrusted);
+    miss.second_path = miss.item->address != 0 && AnotherPathMayDo(miss);
     miss.first_refusal = miss.refusal;
     return miss.second_path;
   });

@@ -81,6 +81,26 @@ def test_a_small_lease_exports_only_the_neighbourhood_of_a_large_allocation(gpu,
     assert client.register(arena, "r").length == gpu.count("widest export") == 900 * MIB
 
 
+@pytest.mark.guest
+@only_cuda
+def test_a_lease_across_two_parts_exports_neither_again(gpu, daemon):
+    client = gpu.start(daemon)
+    arena = gpu.malloc(272 * MIB)
+    leases = [client.register(arena[at * MIB:(at + 2) * MIB], "w") for at in (0, 260, 255, 264, 4)]
+    assert {lease.path for lease in leases} == {"dmabuf"}
+    assert client.quota()["bytes"].used == (272 + 2) * MIB
+
+
+@only_cuda
+def test_a_part_that_exceeds_the_quota_is_narrowed(gpu, start_daemon):
+    client = gpu.start(start_daemon('[defaults]\nlimits.bytes = "6MiB"'))
+    arena = gpu.malloc(16 * MIB)
+    held = client.register(arena[:4 * MIB], "r")
+    assert held.path == "dmabuf" and client.quota()["bytes"].used == 4 * MIB
+    with refused("quota", "bytes"):
+        client.register(arena[8 * MIB:12 * MIB], "r", allow_staging=True)
+
+
 @only_cuda
 def test_a_small_lease_exports_only_nearby_chunks(gpu, daemon):
     client = gpu.start(daemon)

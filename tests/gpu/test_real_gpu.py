@@ -319,6 +319,14 @@ def test_a_small_lease_is_charged_for_little_of_a_large_neighbour(daemon, alloca
         assert client.quota()["bytes"].used <= 512 * MIB
 
 
+def test_slices_of_an_arena_are_charged_little_more_than_the_arena(daemon):
+    client = rdmareg.connect(daemon.client_dir)
+    arena = start_torch().empty(250 * MIB, device="cuda")
+    leases = [client.register(piece, "w") for piece in 2 * arena.chunk(33)]
+    assert {lease.path for lease in leases} == {"dmabuf"}
+    assert client.quota()["bytes"].used <= (1000 + 6 * 31) * MIB
+
+
 def test_a_pinned_tensor_is_pinned_and_never_staged(daemon):
     client = rdmareg.connect(daemon.client_dir)
     torch = start_torch()
