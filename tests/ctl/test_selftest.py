@@ -176,6 +176,34 @@ def test_a_report_covers_every_nic_and_gpu(start_daemon, tmp_path):
         assert trial["large_region_ms"] > 0 < trial["small_region_ms"]
 
 
+def test_a_report_names_the_nic_that_an_address_stood_for(daemon, tmp_path):
+    trial, = saved_report(daemon, tmp_path / "report", "--device", "192.0.2.1")["trials"]
+    assert trial["initiator"]["device"] == trial["target"]["device"] == "soft0"
+    assert not saved_report(daemon, tmp_path / "report", "--device", "192.0.2.77")["ok"]
+
+
+def test_a_report_goes_on_after_a_step_that_others_do_not_need(start_daemon, tmp_path):
+    saved = saved_report(start_daemon('[defaults]\nlimits.bytes = "4MiB"'), tmp_path / "report")
+    trial, = saved["trials"]
+    assert not trial["ok"] and outcomes(trial)[-3:] == [
+        ("large", "quota"), ("release", "ok"), ("refuse", "ok")]
+
+
+def test_a_report_tests_staging_for_a_gpu_without_dma_bufs(daemon, tmp_path):
+    _, direct, indirect = saved_report(daemon, tmp_path / "report",
+                                       env=gpus(gpus=1, dmabuf=0))["trials"]
+    assert outcomes(direct) == [("register", "unsupported")]
+    assert indirect["ok"] and {"staged", "pinned"} < dict(outcomes(indirect)).keys()
+
+
+def test_a_report_reaches_every_nic_of_the_listener(start_daemon, tmp_path):
+    daemon = start_daemon(devices=["soft", "soft"])
+    with listening(daemon) as (_, port):
+        saved = saved_report(daemon, tmp_path / "report", *CONNECT, port, "--device", "soft0")
+    assert saved["ok"] and [trial["target"]["device"] for trial in saved["trials"]] == [
+        "soft0", "soft1"]
+
+
 @pytest.mark.guest
 def test_a_report_between_two_nics_compares_with_plain_verbs(rxe1, start_daemon, tmp_path):
     near, far = start_daemon(devices=["rxe0"]), start_daemon(devices=[rxe1])

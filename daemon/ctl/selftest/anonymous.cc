@@ -42,7 +42,9 @@ SelftestReport Anonymous(SelftestReport report) {
   const std::set<std::string, std::less<>> names = {report.initiator["host"], report.target["host"],
                                                     report.initiator["tenant"],
                                                     report.target["tenant"]};
-  const auto keep_public = [](Note& facts) {
+  const auto keep_public = [&](Note& facts) {
+    // If no endpoint could be made, this is still what the user typed.
+    if (facts.contains("device")) facts["device"] = Scrub(facts["device"], names);
     std::erase_if(
         facts, [](const auto& fact) { return std::ranges::count(kPublicFacts, fact.first) == 0; });
   };

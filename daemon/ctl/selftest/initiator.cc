@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <tuple>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "daemon/ctl/selftest/roles.h"
 
@@ -12,6 +13,11 @@ constexpr uint64_t kWritten = 1;
 constexpr uint64_t kRead = 2;
 constexpr uint64_t kRefused = 3;
 
+constexpr size_t kMostDevices = 64;  // That a target is believed to have.
+
+// A report goes on after a step has failed, unless the later ones depend on it.
+enum Need { kUnwanted, kAside, kEssential };
+
 class Initiator {
  public:
   Initiator(const Party& party, Channel& channel, size_t position, std::optional<int32_t> gpu)
@@ -19,43 +25,54 @@ class Initiator {
         channel_(channel),
         position_(position),
         size_(party.options().size),
-        gpu_(gpu) {}
+        gpu_(gpu),
+        own_memory_(gpu) {}
+
+  // Keeps both sides' buffers in host memory, for a GPU whose own memory the NIC cannot reach.
+  Initiator&& Indirect() && {
+    own_memory_.reset();
+    return std::move(*this);
+  }
 
   Trial Run() && {
     using Method = absl::Status (Initiator::*)();
     const bool thorough = party_.options().thorough;
-    for (const auto& [name, method, wanted] :
-         std::initializer_list<std::tuple<const char*, Method, bool>>{
-             {"register", &Initiator::Register, true},
-             {"connect", &Initiator::Connect, true},
-             {"write", &Initiator::Write, true},
-             {"read_only", &Initiator::WriteFromReadOnly, true},
-             {"staged", &Initiator::UseStaged, thorough},
-             {"pinned", &Initiator::UsePinned, thorough && gpu_},
-             {"reconnect", &Initiator::Reconnect, thorough},
-             {"read", &Initiator::Read, true},
-             {"send", &Initiator::Send, true},
-             {"measure", &Initiator::Measure, true},
-             {"plain", &Initiator::MeasurePlain, thorough && !gpu_},
-             {"large", &Initiator::TimeRegistrations, thorough},
-             {"release", &Initiator::Release, true},
-             {"refuse", &Initiator::Refuse, true},
+    for (const auto& [name, method, need] :
+         std::initializer_list<std::tuple<const char*, Method, Need>>{
+             {"register", &Initiator::Register, kEssential},
+             {"connect", &Initiator::Connect, kEssential},
+             {"write", &Initiator::Write, kEssential},
+             {"read_only", &Initiator::WriteFromReadOnly, kAside},
+             {"staged", &Initiator::UseStaged, thorough ? kAside : kUnwanted},
+             {"pinned", &Initiator::UsePinned, thorough && gpu_ ? kAside : kUnwanted},
+             {"reconnect", &Initiator::Reconnect, thorough ? kEssential : kUnwanted},
+             {"read", &Initiator::Read, kEssential},
+             {"send", &Initiator::Send, kAside},
+             {"measure", &Initiator::Measure, kEssential},
+             {"plain", &Initiator::MeasurePlain, thorough && !gpu_ ? kAside : kUnwanted},
+             {"large", &Initiator::TimeRegistrations,
+              thorough && own_memory_ == gpu_ ? kAside : kUnwanted},
+             {"release", &Initiator::Release, kEssential},
+             {"refuse", &Initiator::Refuse, kEssential},
          }) {
-      if (!wanted) continue;
+      if (need == kUnwanted) continue;
       const Stopwatch watch;
       const absl::Status status = (this->*method)();
       trial_.steps.push_back({name, status, watch.elapsed()});
-      if (!status.ok()) break;
+      if (!status.ok() && (need == kEssential || !thorough)) break;
     }
-    trial_.initiator = party_.DescribeDevice(device());
+    trial_.initiator = party_.DescribeDevice(endpoint_.DeviceOr(device()));
     endpoint_.Describe(trial_.initiator);
-    if (gpu_) trial_.initiator["memory"] = DescribeGpu(gpu_);
+    if (gpu_)
+      trial_.initiator["memory"] = DescribeGpu(gpu_) + (own_memory_ ? "" : ", through the host");
     trial_.target = channel_.Ask({{"ask", "device"}}).value_or(Note());
     return std::move(trial_);
   }
 
  private:
-  const std::string& device() const { return party_.devices()[position_]; }
+  const std::string& device() const {
+    return party_.devices()[position_ % party_.devices().size()];
+  }
 
   absl::Status Tell(const char* ask, uint64_t seed) {
     return channel_.Ask({{"ask", ask}, {"seed", absl::StrCat(seed)}}).status();
@@ -88,10 +105,10 @@ class Initiator {
         channel_.Ask({{"ask", "register"},
                       {"position", absl::StrCat(position_)},
                       {"size", absl::StrCat(size_)},
-                      {"gpu", gpu_ && party_.options().thorough ? absl::StrCat(*gpu_) : ""},
+                      {"gpu", own_memory_ && party_.options().thorough ? absl::StrCat(*gpu_) : ""},
                       {"quiet_seconds", absl::StrCat(quiet)}}));
     ASSIGN_OR_RETURN(remote_, ParseRemote(answer["remote"]));
-    return memory_.Register(party_, device(), size_, RDMAREG_ACCESS_LOCAL_WRITE, {gpu_});
+    return memory_.Register(party_, device(), size_, RDMAREG_ACCESS_LOCAL_WRITE, {own_memory_});
   }
 
   absl::Status Connect() {
@@ -126,7 +143,7 @@ class Initiator {
   // copy of its pages would show.
   absl::Status WriteFromReadOnly() {
     TestMemory memory;
-    RETURN_IF_ERROR(memory.Register(party_, device(), size_, 0, {gpu_}));
+    RETURN_IF_ERROR(memory.Register(party_, device(), size_, 0, {own_memory_}));
     return WriteFrom(memory, ++spare_seed_);
   }
 
@@ -244,6 +261,8 @@ class Initiator {
   const size_t position_;
   const uint64_t size_;
   const std::optional<int32_t> gpu_;
+  std::optional<int32_t>
+      own_memory_;  // The GPU, unless only its staged and pinned memory is tried.
   uint64_t spare_seed_ = kRefused;
   Trial trial_;
   RemoteMemory remote_;
@@ -258,13 +277,27 @@ class Initiator {
 absl::StatusOr<SelftestReport> RunInitiator(const Party& party, Channel channel) {
   SelftestReport report{.initiator = party.DescribeHost(), .skipped = party.skipped()};
   ASSIGN_OR_RETURN(report.target, channel.Ask({{"ask", "host"}}));
-  for (size_t position = 0; position < party.devices().size(); ++position) {
+  // The target's later devices meet ours again from the first.
+  size_t positions = party.devices().size();
+  if (size_t theirs = 0;
+      party.options().thorough && absl::SimpleAtoi(report.target["devices"], &theirs)) {
+    positions = std::clamp(theirs, positions, std::max(positions, kMostDevices));
+  }
+  for (size_t position = 0; position < positions; ++position) {
     report.trials.push_back(Initiator(party, channel, position, party.options().gpu).Run());
   }
   const bool every_gpu = party.options().thorough && !party.options().gpu;
   for (int32_t gpu = 0; every_gpu && gpu < rdmareg_gpu_count(); ++gpu) {
     ASSIGN_OR_RETURN(const size_t position, party.NearestTo(gpu));
     report.trials.push_back(Initiator(party, channel, position, gpu).Run());
+    if (!report.trials.back().steps.front().status.ok()) {
+      report.trials.push_back(Initiator(party, channel, position, gpu).Indirect().Run());
+    }
+  }
+  if (int32_t theirs = 0; every_gpu && absl::SimpleAtoi(report.target["gpus"], &theirs) &&
+                          theirs > rdmareg_gpu_count()) {
+    report.skipped["some GPUs of the target"] =
+        "it has more than this host; run the test the other way too";
   }
   // A target that has gone shows in the report already.
   channel.Send({{"ask", "finish"}, {"failure", std::string(report.Verdict().message())}})
@@ -274,9 +307,11 @@ absl::StatusOr<SelftestReport> RunInitiator(const Party& party, Channel channel)
 
 absl::Status SelftestReport::Verdict() const {
   for (const Trial& trial : trials) {
-    const Step& last = trial.steps.back();
-    RETURN_IF_ERROR(WithContext(last.status, absl::StrFormat("step \"%s\" failed on %s", last.name,
-                                                             trial.initiator.at("device"))));
+    for (const Step& step : trial.steps) {
+      RETURN_IF_ERROR(WithContext(
+          step.status,
+          absl::StrFormat("step \"%s\" failed on %s", step.name, trial.initiator.at("device"))));
+    }
   }
   return absl::OkStatus();
 }

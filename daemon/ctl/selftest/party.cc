@@ -288,6 +288,11 @@ absl::StatusOr<std::unique_ptr<PlainEnd>> TestEndpoint::OpenPlain(uint64_t size)
   return PlainEnd::Open(info.device, info.port, info.gid_index, size);
 }
 
+std::string TestEndpoint::DeviceOr(const std::string& selector) const {
+  rdmareg_endpoint_info info{.size = sizeof info};
+  return endpoint_ && rdmareg_endpoint_query(get(), &info) == RDMAREG_OK ? info.device : selector;
+}
+
 void TestEndpoint::Describe(Note& facts) const {
   rdmareg_address address{.size = sizeof address};
   rdmareg_endpoint_info info{.size = sizeof info};

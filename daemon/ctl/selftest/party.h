@@ -108,6 +108,8 @@ class TestEndpoint {
   absl::StatusOr<std::unique_ptr<PlainEnd>> OpenPlain(uint64_t size) const;
   // Adds what it has chosen.
   void Describe(Note& facts) const;
+  // The name of its NIC, which `selector` may have given by an address or an interface.
+  std::string DeviceOr(const std::string& selector) const;
 
  private:
   Owned<rdmareg_endpoint, rdmareg_endpoint_close> endpoint_;

@@ -2,6 +2,7 @@
 #ifndef RDMAREG_DAEMON_CTL_SELFTEST_ROLES_H_
 #define RDMAREG_DAEMON_CTL_SELFTEST_ROLES_H_
 
+#include <algorithm>
 #include <map>
 #include <string>
 #include <vector>
@@ -21,11 +22,11 @@ struct Step {
 
 // Of one pair of devices.
 struct Trial {
-  bool passed() const { return steps.back().status.ok(); }
+  bool passed() const { return std::ranges::all_of(steps, &absl::Status::ok, &Step::status); }
 
   Note initiator;
   Note target;
-  std::vector<Step> steps;  // Up to the first that failed.
+  std::vector<Step> steps;
   std::vector<Speed> speeds;
   std::map<std::string, double> figures;  // Each key ends in its unit.
   Note omitted;                           // What could not be measured, and why.

@@ -1,5 +1,6 @@
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "daemon/ctl/selftest/roles.h"
 
 namespace rdmareg::ctl {
@@ -13,7 +14,7 @@ class Target {
 
   absl::StatusOr<Note> Answer(Note& question) {
     const std::string ask = question["ask"];
-    if (ask == "host") return party_.DescribeHost();
+    if (ask == "host") return DescribeHost();
     if (ask == "register") return Register(question);
     if (ask == "device") return DescribeDevice();
     if (!registered_) return Error(Reason::kProtocol, "\"%s\" came before \"register\"", ask);
@@ -92,8 +93,15 @@ class Target {
     return Check(rdmareg_post(endpoint_.get(), &receive));
   }
 
+  Note DescribeHost() const {
+    Note facts = party_.DescribeHost();
+    facts["devices"] = absl::StrCat(party_.devices().size());
+    facts["gpus"] = absl::StrCat(rdmareg_gpu_count());
+    return facts;
+  }
+
   Note DescribeDevice() const {
-    Note facts = party_.DescribeDevice(device_);
+    Note facts = party_.DescribeDevice(endpoint_.DeviceOr(device_));
     endpoint_.Describe(facts);
     if (gpu_) facts["memory"] = DescribeGpu(gpu_);
     return facts;
