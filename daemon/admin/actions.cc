@@ -47,6 +47,7 @@ absl::Status RevokeClient(Client& client, absl::Time deadline) {
 // The tenant may connect again, unless it is draining.
 absl::Status RevokeTenant(Host& host, TenantState& state, absl::Time deadline) {
   const std::string why = absl::StrFormat("the operator revoked tenant %s", state.tenant->name());
+  state.was_revoked = true;
   std::vector<std::shared_ptr<Client>> clients = host.clients.All();
   std::erase_if(clients, [&](const auto& client) { return &client->state() != &state; });
   for (const auto& client : clients) DisconnectRevoked(*client, why);

@@ -99,7 +99,7 @@ absl::StatusOr<Lease::Regions> RegionCache::HoldAll(
   const absl::Time start = absl::Now();
   ASSIGN_OR_RETURN(std::shared_ptr<const Region> first, hold(domains.front()));
   // With both policies, a call for which no thread can be started runs on this one.
-  const std::launch policy = absl::Now() - start < kWorthAThread
+  const std::launch policy = absl::Now() - start < kWorthAThread || Quota::Waiver::InForce()
                                  ? std::launch::deferred
                                  : std::launch::async | std::launch::deferred;
   std::vector<std::future<absl::StatusOr<std::shared_ptr<const Region>>>> others;

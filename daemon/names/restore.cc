@@ -71,6 +71,8 @@ absl::StatusOr<NameVersion::Domains> DomainsFor(const DeviceSet& devices,
 
 absl::Status Restore(const DeviceSet& devices, const RestoreTarget& target,
                      const v1::StoredName& index, Descriptors descriptors) {
+  // A limit that has been lowered takes nothing away, and a restart must not change that.
+  const Quota::Waiver waiver;
   const v1::Name& name = index.name();
   const auto take = [&](const std::string& label) -> absl::StatusOr<TenantFd> {
     auto found = descriptors.extract(label);
@@ -157,12 +159,13 @@ std::vector<Inherited::Stored> RestoreNames(
           index.status().message());
     }
     // A crash in the middle of a replacement leaves both versions.
-    if (!index.ok() || !seen.emplace(index->tenant(), index->name().name()).second) {
+    const bool sound = index.ok() && seen.emplace(index->tenant(), index->name().name()).second;
+    const RestoreTarget target = sound ? target_of(index->tenant()) : RestoreTarget();
+    if (!sound || target.revoked) {
       store.Unstore(version);
       Workers().Post([doomed = std::move(descriptors)] {});
       continue;
     }
-    const RestoreTarget target = target_of(index->tenant());
     if (UsableDevices(devices, *target.tenant).empty() &&
         waited < target.tenant->policy()->max_name_ttl) {
       for (auto& [label, fd] : descriptors) waiting.push_back({label, std::move(fd)});

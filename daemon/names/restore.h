@@ -19,6 +19,7 @@ struct RestoreTarget {
   std::shared_ptr<Tenant> tenant;
   std::shared_ptr<NameTable> names;
   std::shared_ptr<TenantDomains> domains;
+  bool revoked = false;  // While its names waited.
 };
 
 // Registers and commits the stored names again, each tenant's on its workers, and waits up to a

@@ -10,7 +10,8 @@ void StoredNames::Restore() {
       RestoreNames(std::move(waiting_), absl::Now() - host_.since, store_, host_.devices,
                    [this](const std::string& tenant) {
                      const std::shared_ptr<TenantState> state = host_.tenants.FindOrAdd(tenant);
-                     return RestoreTarget{state->tenant, state->names, {state, &state->domains}};
+                     return RestoreTarget{
+                         state->tenant, state->names, {state, &state->domains}, state->was_revoked};
                    });
   host_.loop.Post([this] {
     jobs_.AdoptRestored();

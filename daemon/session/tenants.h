@@ -1,6 +1,7 @@
 #ifndef RDMAREG_DAEMON_SESSION_TENANTS_H_
 #define RDMAREG_DAEMON_SESSION_TENANTS_H_
 
+#include <atomic>
 #include <functional>
 #include <map>
 #include <memory>
@@ -28,6 +29,7 @@ struct TenantState {
   TenantDomains domains;
   const std::shared_ptr<RegionCache> regions;
   const std::shared_ptr<NameTable> names;
+  std::atomic<bool> was_revoked = false;  // This ends its stored names that wait for a NIC.
 };
 
 // Every tenant, and the policy in force. One that the policy does not name comes into being on

@@ -54,6 +54,7 @@ Quota::Quota(std::string owner, const Limits& limits, std::shared_ptr<Quota> par
 }
 
 absl::StatusOr<Charge> Quota::Reserve(Resource resource, uint64_t amount) {
+  if (Waiver::InForce()) return Overdraw(resource, amount);
   RETURN_IF_ERROR(Take(resource, amount));
   return Charge(shared_from_this(), resource, amount);
 }

@@ -42,6 +42,20 @@ class Charge {
 // free of locks. Create it with make_shared.
 class Quota : public std::enable_shared_from_this<Quota> {
  public:
+  // While one lives, no quota refuses the thread that made it. They do not nest.
+  class Waiver {
+   public:
+    Waiver() { in_force_ = true; }
+    Waiver(const Waiver&) = delete;
+    Waiver& operator=(const Waiver&) = delete;
+    ~Waiver() { in_force_ = false; }
+
+    static bool InForce() { return in_force_; }
+
+   private:
+    static inline thread_local bool in_force_ = false;
+  };
+
   // `owner` is for messages, such as "tenant red". A charge counts against `parent` too.
   Quota(std::string owner, const Limits& limits, std::shared_ptr<Quota> parent = nullptr);
 

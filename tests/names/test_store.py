@@ -157,11 +157,13 @@ def test_entries_that_cannot_be_restored_are_reported_and_the_rest_are_kept(daem
     daemon.start()
 
     client.reconnect()
-    assert [info.name for info in client.names()] == ["sound"]
-    assert client.open("sound").memory == DATA
-    assert versions(daemon) == {int(labels["sound"], 16)}
+    assert sorted(info.name for info in client.names()) == ["over-quota", "sound"]
+    assert client.open("sound").memory == DATA and client.open("over-quota").memory == DATA * 500
+    assert versions(daemon) == {int(labels[name], 16) for name in ("sound", "over-quota")}
+    with refused("quota", "bytes"):
+        client.allocate(1)
     for words in ["index is damaged", "has format 2", "has no index", "name no-buffer of",
-                  "name short of", "name over-quota of"]:
+                  "name short of"]:
         wait_until(lambda: words in daemon.log(), words)
     with refused("not_found", "could not restore it .*is not in the store"):
         client.open("no-buffer")
@@ -185,4 +187,18 @@ def test_names_wait_in_the_store_for_a_nic_that_is_late(tmp_path):
             assert fetch(client, client.open("weights").remote()) == DATA
         remove_all(daemon)
         assert daemon.settle() == {}
+        daemon.stop()
+
+
+def test_revoking_a_tenant_ends_its_names_that_wait_for_a_nic(tmp_path):
+    import rdmareg
+
+    with Managed(devices=[f"soft:faults={tmp_path}"]) as daemon:
+        with rdmareg.connect(daemon.client_dir) as client:
+            put(client, "weights", DATA)
+        daemon.stop()
+        (tmp_path / "removed").touch()
+        daemon.start()
+        daemon.ctl("revoke", "tenant", f"uid:{os.geteuid()}")
+        wait_until(lambda: daemon.settle() == {}, "the store to be empty")
         daemon.stop()
