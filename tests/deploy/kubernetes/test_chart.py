@@ -67,6 +67,14 @@ def test_an_upgrade_restarts_the_daemon_only_on_request():
     assert strategy(updateStrategy="RollingUpdate") == strategy(mode="host") == "RollingUpdate"
 
 
+def test_values_that_yaml_does_not_read_as_text():
+    for tag in (20261231, "v1.2"):
+        rendered = render(image={"tag": tag}, daemon={"metrics": False})["DaemonSet"]
+        assert all(each["image"].endswith(f":{tag}") for each in containers(rendered).values())
+        assert "--metrics" not in json.dumps(rendered)
+    assert "IPv4" in helm("template", CHART, values={"daemon": {"metrics": "[::]:9747"}}).stderr
+
+
 def test_host_mode_has_no_daemon_and_no_privileged_container():
     (plugin,) = containers(render(mode="host")["DaemonSet"]).values()
     assert plugin["command"] == ["/usr/bin/rdmareg-device-plugin"]

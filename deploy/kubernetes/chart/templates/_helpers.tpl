@@ -17,7 +17,8 @@ labels:
 {{- end -}}
 
 {{- define "rdmareg.image" -}}
-image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+{{- /* Helm reads a tag of digits as a float. toJson prints that without an exponent. */ -}}
+image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion | toJson | trimAll "\"" }}"
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end -}}
 

@@ -41,6 +41,9 @@ spec:
             - {{ print "--device=" . | quote }}
             {{- end }}
             {{- with .Values.daemon.metrics }}
+            {{- if hasPrefix "[" (toString .) }}
+            {{- fail "daemon.metrics must be an IPv4 address, such as \":9747\"" }}
+            {{- end }}
             - {{ print "--metrics=" . | quote }}
             {{- end }}
             {{- with .Values.daemon.tenantLabel }}
