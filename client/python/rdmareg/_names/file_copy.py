@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from .._client import Client
 
 THREADS = 8
-WINDOW_BYTES = 8 << 20
+WINDOW_BYTES = 4 << 20
 
 
 class Read(NamedTuple):
