@@ -4,6 +4,7 @@
 #include <set>
 #include <utility>
 
+#include "absl/strings/strip.h"
 #include "absl/synchronization/notification.h"
 #include "daemon/admin/metrics.h"
 #include "daemon/session/host.h"
@@ -17,21 +18,27 @@ constexpr absl::Duration kLookupPatience = absl::Seconds(10);
 constexpr std::chrono::seconds kLongestLookupPause(30);
 
 // Not errors: one file may serve hosts with different NICs, and a NIC may come later.
-std::vector<std::string> WarnOfAbsentDevices(const Policy& policy, const DeviceSet& present) {
+std::vector<std::string> WarnOfAbsentDevices(const Config& config, const DeviceSet& present) {
+  const Policy& policy = config.policy;
   std::set<std::string> absent(policy.defaults.devices.begin(), policy.defaults.devices.end());
+  for (const auto& [memory, device] : config.default_devices) absent.insert(device);
   for (const TenantRule& rule : policy.tenants) {
     absent.insert(rule.policy.devices.begin(), rule.policy.devices.end());
   }
   for (const auto& device : present.devices()) {
-    std::erase_if(absent,
-                  [&](const auto& pattern) { return MatchesPattern(pattern, device->name()); });
+    std::erase_if(absent, [&](const auto& pattern) {
+      return MatchesPattern(std::string(absl::StripPrefix(pattern, "^")), device->name());
+    });
   }
 
   std::vector<std::string> warnings;
   warnings.reserve(absent.size());
   for (const std::string& name : absent) {
     warnings.push_back(
-        absl::StrFormat("the policy allows the device %s, which is not in use here", name));
+        absl::StrFormat("the configuration names the device %s, which is not in use here%s", name,
+                        name.find_first_of(":{") != std::string::npos
+                            ? "; write it like mlx5_0 or mlx5_[0-3], with no port"
+                            : ""));
   }
   return warnings;
 }
@@ -104,7 +111,7 @@ absl::Status Configurator::Start(const Config& config) {
   }
   devices_ = config.devices;
   host_.transfers.threads().set_limit(config.ring_threads);
-  LogWarnings(WarnOfAbsentDevices(config.policy, host_.devices));
+  LogWarnings(WarnOfAbsentDevices(config, host_.devices));
   return ServeMetrics(config.metrics);
 }
 
@@ -171,7 +178,7 @@ absl::StatusOr<std::vector<std::string>> Configurator::Apply() {
     return served;
   }
 
-  std::vector<std::string> warnings = WarnOfAbsentDevices(config.policy, host_.devices);
+  std::vector<std::string> warnings = WarnOfAbsentDevices(config, host_.devices);
   for (std::string& warning : WarnOfAccounts(config.policy)) warnings.push_back(std::move(warning));
   WarnOfRemovedTenants(*host_.tenants.policy(), config.policy, warnings);
   if (config.devices != devices_)

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "daemon/admin/figures.h"
+#include "daemon/admin/policy_report.h"
 #include "daemon/support/units.h"
 #include "proto/registry.pb.h"
 
@@ -19,6 +20,10 @@ bool IsReader(const Client& client) {
   const std::vector<gid_t>& gids = client.peer().gids;
   return client.directory().empty() &&
          std::ranges::find_first_of(gids, policy->reader_gids) != gids.end();
+}
+
+absl::Status ForTheOperator(const std::string& method) {
+  return Error(Reason::kUnsupported, "%.64s is for the operator; call it on admin.sock", method);
 }
 
 template <typename Listing, typename Info>
@@ -45,18 +50,37 @@ absl::StatusOr<std::string> Answer(Host& host, const std::string& method, const 
     return Gather(host, filter, ListEndpoints, &v1::EndpointListing::add_endpoints);
   }
   if (method == "ListNames") return Gather(host, filter, ListNames, &v1::NameListing::add_names);
-  if (reader && method == "GetStatus") return DescribeHost(host).SerializeAsString();
+  if (reader && method == "GetStatus") {
+    v1::DaemonStatus status = DescribeHost(host);
+    status.set_partial(true);
+    return status.SerializeAsString();
+  }
   if (reader && method == "ListDevices") return ListDevices(host).SerializeAsString();
-  return Error(Reason::kUnsupported, "%.64s is for the operator; call it on admin.sock", method);
+  return ForTheOperator(method);
+}
+
+absl::StatusOr<std::string> AnswerPolicy(Host& host, const std::string& request) {
+  v1::PolicyRequest question;
+  if (!question.ParseFromString(request)) {
+    return Error(Reason::kInvalid, "the request is not a valid rdmareg.v1.PolicyRequest");
+  }
+  ASSIGN_OR_RETURN(v1::PolicyReport report, ReportPolicy(host, question));
+  report.set_partial(true);
+  return report.SerializeAsString();
 }
 
 absl::Status Inspect(Client& client, const v1::InspectRequest& request,
                      v1::InspectResponse& response) {
+  const bool reader = IsReader(client);
+  if (request.method() == "GetPolicy") {
+    if (!reader) return ForTheOperator(request.method());
+    ASSIGN_OR_RETURN(*response.mutable_response(), AnswerPolicy(client.host(), request.request()));
+    return absl::OkStatus();
+  }
   v1::Filter filter;
   if (!filter.ParseFromString(request.request())) {
     return Error(Reason::kInvalid, "the request is not a valid rdmareg.v1.Filter");
   }
-  const bool reader = IsReader(client);
   if (const std::string& own = client.tenant().name(); !reader) {
     if (!filter.tenant().empty() && filter.tenant() != own) {
       return Error(Reason::kDenied, "you may see only your own tenant, %s; try again with sudo",

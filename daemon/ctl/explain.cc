@@ -89,7 +89,7 @@ absl::StatusOr<Job> FindJob(const v1::Activity& activity, const std::string& tar
   if (job.tenant != nullptr) return job;
   return Error(Reason::kNotFound,
                "%s is no tenant or connected process that you can see; `rdmaregctl clients` lists "
-               "them",
+               "them. Without root, a job that is its own tenant can be seen only from within it",
                target);
 }
 
@@ -100,6 +100,7 @@ class Examination {
       : before_(before), now_(now), activity_(activity), job_(job) {}
 
   std::vector<v1::Explanation::Finding> Findings() && {
+    CheckDevices();
     CheckProgress();
     CheckShares();
     CheckMemory();
@@ -126,6 +127,20 @@ class Examination {
     const auto is_here = [&](const auto& use) { return use.device() == port.device(); };
     return std::ranges::any_of(port.tenants(), is_ours) &&
            std::ranges::any_of(job_.tenant->devices(), is_here);
+  }
+
+  // A tenant that waits for its first registration has nothing on any NIC yet.
+  void CheckDevices() {
+    const auto& used = job_.tenant->devices();
+    for (const v1::Device& device : now_.devices()) {
+      const auto is_here = [&](const auto& use) { return use.device() == device.name(); };
+      if (device.health() == "degraded" && (used.empty() || std::ranges::any_of(used, is_here))) {
+        Find("hung_driver", 1,
+             StrFormat("A call to the driver of %s has not returned.", device.name()),
+             "Look in the kernel's log. `rdmaregctl drain device` sends new work to the other "
+             "NICs.");
+      }
+    }
   }
 
   void CheckProgress() {
@@ -271,10 +286,12 @@ std::string Render(const v1::Explanation& explanation) {
                          ? StrFormat("Tenant %s", Printable(explanation.tenant()))
                          : StrFormat("Process %d of tenant %s", explanation.pid(),
                                      Printable(explanation.tenant()));
-  absl::StrAppendFormat(&text, " moved %s/s in %s a second. The tenant's peers moved up to %s/s.\n",
-                        FormatSize(explanation.bytes_per_second()),
-                        Count(explanation.operations_per_second(), "operation"),
-                        FormatSize(explanation.peer_bytes_per_second()));
+  absl::StrAppendFormat(
+      &text,
+      " moved %s/s in %s a second, receives included. The tenant's peers moved up to %s/s.\n",
+      FormatSize(explanation.bytes_per_second()),
+      Count(explanation.operations_per_second(), "operation"),
+      FormatSize(explanation.peer_bytes_per_second()));
   int rank = 0;
   for (const v1::Explanation::Finding& finding : explanation.findings()) {
     absl::StrAppendFormat(&text, "\n%d. %s\n   %s\n", ++rank, Printable(finding.text()),

@@ -50,7 +50,7 @@ std::string Render(const v1::PolicyReport& report) {
                     ": ", report.why(), ".\n");
   }
   for (const std::string& file : report.files()) absl::StrAppend(&text, "# From ", file, "\n");
-  if (report.files().empty()) text += "# From the built-in defaults\n";
+  if (report.files().empty() && !report.partial()) text += "# From the built-in defaults\n";
   for (const v1::PolicyReport::Table& table : report.tables()) {
     absl::StrAppend(&text, "\n[", table.name(), "]\n");
     const std::map<std::string, std::string> sorted(table.settings().begin(),

@@ -18,10 +18,14 @@ std::string RenderStatus(const v1::DaemonStatus& status) {
   if (status.binary_replaced()) summary.Add("upgrade", "a newer rdmaregd is waiting for a restart");
   if (status.draining()) summary.Add("draining", "no new clients until `rdmaregctl undrain host`");
   summary.Add("epoch", absl::StrFormat("%016x", status.epoch()));
-  summary.Add("config", status.config_file().empty() ? "built-in defaults" : status.config_file());
+  const auto text_or = [&](const std::string& text, const char* none) -> std::string {
+    if (status.partial()) return "shown only to root";
+    return text.empty() ? none : text;
+  };
+  summary.Add("config", text_or(status.config_file(), "built-in defaults"));
   if (!status.config_error().empty()) summary.Add("reload failed", status.config_error());
   for (const std::string& warning : status.config_warnings()) summary.Add("warning", warning);
-  summary.Add("metrics", status.metrics_address().empty() ? "off" : status.metrics_address());
+  summary.Add("metrics", text_or(status.metrics_address(), "off"));
   summary.Add("devices",
               absl::StrFormat("%d, %d healthy", status.devices(), status.healthy_devices()));
   summary.Add("tenants", status.tenants());

@@ -148,14 +148,14 @@ void Draw(const std::string& frame) {
 
 absl::Status Top(const Context& context, const Options& options) {
   ASSIGN_OR_RETURN(v1::Figures now, TakeSample(context));
-  v1::Figures before = now;
+  constexpr absl::Duration kFirstInterval = absl::Milliseconds(250);
   for (uint64_t shown = 1;; ++shown) {
+    absl::SleepFor(shown == 1 ? std::min(options.interval, kFirstInterval) : options.interval);
+    const v1::Figures before = std::move(now);
+    ASSIGN_OR_RETURN(now, TakeSample(context));
     const v1::Activity activity = ActivityBetween(before, now);
     context.json ? PrintJson(activity) : Draw(Render(now, activity, options));
     if (std::fflush(stdout) != 0 || shown == options.count) return absl::OkStatus();
-    absl::SleepFor(options.interval);
-    before = std::move(now);
-    ASSIGN_OR_RETURN(now, TakeSample(context));
   }
 }
 

@@ -44,6 +44,10 @@ absl::StatusOr<std::vector<std::string>> ListFragments(const std::string& file) 
     return Error(Reason::kInvalid, "%s: expected it to belong to root, or to the owner of %s",
                  folder.string(), file);
   }
+  if (!paths.empty() && S_ISDIR(of_folder.st_mode) && (of_folder.st_mode & S_IWOTH) != 0) {
+    return Error(Reason::kInvalid, "%s: anybody may add files to it; run `chmod o-w` on it",
+                 folder.string());
+  }
   std::sort(paths.begin(), paths.end());
   return paths;
 }
@@ -104,7 +108,18 @@ std::string FindDefaultConfig() {
 
 std::vector<std::string> SplitDevices(const std::string& text) {
   if (text.starts_with("soft:")) return {text};
-  return absl::StrSplit(text, absl::ByAnyChar(", \t"), absl::SkipEmpty());
+  std::vector<std::string> names;
+  for (const absl::string_view word :
+       absl::StrSplit(text, absl::ByAnyChar(", \t"), absl::SkipEmpty())) {
+    // Within the brackets of a pattern, a comma is one more character of the set.
+    if (!names.empty() &&
+        std::ranges::count(names.back(), '[') > std::ranges::count(names.back(), ']')) {
+      absl::StrAppend(&names.back(), ",", word);
+    } else {
+      names.emplace_back(word);
+    }
+  }
+  return names;
 }
 
 absl::Status CheckTenantName(std::string_view name) {

@@ -31,11 +31,7 @@ inline constexpr uint32_t kMaxPkey = 0xffff;
 inline constexpr uint32_t kMaxWeight = 10'000;
 
 struct TenantPolicy {
-  bool AllowsDevice(const std::string& name) const {
-    return devices.empty() || std::any_of(devices.begin(), devices.end(), [&](const auto& pattern) {
-             return MatchesPattern(pattern, name);
-           });
-  }
+  bool AllowsDevice(const std::string& name) const { return Selects(devices, name); }
 
   Limits limits = DefaultTenantLimits();
   uint32_t weight = 1;                         // Its part of a NIC that others want too.

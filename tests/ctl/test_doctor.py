@@ -199,6 +199,16 @@ def test_the_configuration_is_checked_as_the_next_start_would_read_it(start_daem
         assert says(examine(daemon.runtime_dir)["config"], "fail", words)
 
 
+def test_a_failed_reload_and_a_tenant_with_no_open_nic_fail(start_daemon):
+    daemon = start_daemon("")
+    daemon.ctl("drain", "device", "soft0")
+    assert says(examine(daemon.runtime_dir)["sockets", "client"], "fail", "drains")
+    daemon.config_path.write_text("junk")
+    daemon.ctl("reload", check=False)
+    daemon.config_path.write_text("")
+    assert says(examine(daemon.runtime_dir)["config", "daemon"], "fail", "reload")
+
+
 def test_a_narrow_slot_is_a_warning_and_an_idle_gpus_slow_link_is_not(host):
     for name, value in {"max_link_width": "16", "current_link_width": "16",
                         "max_link_speed": "32.0 GT/s PCIe",

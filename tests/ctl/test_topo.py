@@ -112,6 +112,10 @@ def test_the_operator_can_override_the_choice(start_daemon, tmp_path):
     assert default_nics(daemon) == [f"soft{n}" for n in [3, 6, *NIC_OF_GPU[1:]]]
 
 
+def test_an_override_that_names_no_nic_is_a_warning(start_daemon):
+    assert "the device sfot1" in start_daemon('daemon.default_devices.host = "sfot1"').log()
+
+
 @pytest.mark.skipif(not {0, 1} <= os.sched_getaffinity(0), reason="it needs CPUs 0 and 1")
 def test_a_process_on_one_node_gets_a_nic_there(eight, spawn):
     for cpus, nic in ({0}, "soft0"), ({1}, "soft1"), ({0, 1}, "soft0"):

@@ -49,6 +49,7 @@ struct HostInfo {
   std::string root;  // Has "sys" and "proc".
   std::vector<PciDevice> pci;
   DeviceSource::Found nics;
+  uint32_t traffic_class = 0;  // The default one, by the host's configuration.
 };
 
 // nics, port_state, pd_allocation, dmabuf_kernel, dmabuf_provider

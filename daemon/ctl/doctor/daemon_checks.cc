@@ -22,10 +22,16 @@ void CheckClientSockets(const Context& context, Findings& findings) {
   const auto host = ProbeHost(context);
   if (host.ok() && (*host)->daemon != nullptr) {
     const rdmareg_description& daemon = *(*host)->daemon;
-    findings.Pass("sockets", "client",
-                  absl::StrCat("rdmaregd ", daemon.release, " serves tenant ", daemon.tenant,
-                               " in ", directory, " with ", Count(daemon.device_count, "device")));
-    return;
+    const std::string serves =
+        absl::StrCat("rdmaregd ", daemon.release, " serves tenant ", daemon.tenant, " in ",
+                     directory, " with ", Count(daemon.device_count, "device"));
+    if (std::ranges::any_of(DevicesOf(daemon),
+                            [](const auto* nic) { return nic->draining == 0; })) {
+      return findings.Pass("sockets", "client", serves);
+    }
+    return findings.Add(
+        {Verdict::kFail, "sockets", "client", serves + ", and none takes new work",
+         "see `rdmaregctl devices` for drains, and the tenant's `devices` in `rdmaregctl policy`"});
   }
   const std::string why = host.ok() ? (*host)->message : std::string(host.status().message());
   const rdmareg_reason reason = host.ok() ? (*host)->reason : RDMAREG_INTERNAL;

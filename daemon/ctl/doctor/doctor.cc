@@ -9,6 +9,7 @@
 #include "daemon/ctl/table.h"
 #include "daemon/device/verbs/verbs_source.h"
 #include "daemon/support/error.h"
+#include "daemon/tenant/config.h"
 
 namespace rdmareg::ctl {
 namespace {
@@ -41,7 +42,10 @@ std::string Render(const Findings& findings) {
 }
 
 absl::Status Examine(const Context& context, const std::string& root) {
-  const HostInfo host{root, ListPciDevices(root), VerbsSource({}, root).Scan()};
+  HostInfo host{root, ListPciDevices(root), VerbsSource({}, root).Scan()};
+  if (const absl::StatusOr<Config> config = LoadConfig(root + kDefaultConfigPath); config.ok()) {
+    host.traffic_class = config->policy.defaults.traffic_class.preset.value_or(0);
+  }
   Findings findings;
   CheckNics(host, findings);
   CheckGpus(host, findings);

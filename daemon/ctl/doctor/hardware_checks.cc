@@ -38,9 +38,10 @@ void CheckProviderRelease(const Device& device, Findings& findings) {
   }
 }
 
-void CheckEthernet(const std::string& subject, const Port& port, Findings& findings) {
+void CheckEthernet(const std::string& subject, const Port& port, uint32_t traffic_class,
+                   Findings& findings) {
   if (const std::optional<uint32_t> lossless = LosslessPriorities(port.interface);
-      lossless.value_or(0) != 0 && (*lossless & 1) == 0) {
+      traffic_class == 0 && lossless.value_or(0) != 0 && (*lossless & 1) == 0) {
     findings.Warn(
         "flow_control", subject,
         absl::StrFormat("priority flow control is on (mask %#x), but not for the priority "
@@ -105,7 +106,8 @@ void CheckHardware(const HostInfo& host, Findings& findings) {
     CheckProviderRelease(*device, findings);
     for (const Port& port : device->ports()) {
       if (!port.active || port.link_layer != LinkLayer::kEthernet) continue;
-      CheckEthernet(absl::StrFormat("%s/%d", device->name(), port.number), port, findings);
+      CheckEthernet(absl::StrFormat("%s/%d", device->name(), port.number), port, host.traffic_class,
+                    findings);
     }
   }
   for (const PciDevice& device : host.pci) CheckSlot(device, findings);

@@ -77,8 +77,10 @@ void CheckReadiness(const v1::DaemonStatus& daemon, Findings& findings) {
 void CheckConfiguration(const v1::DaemonStatus* daemon, Findings& findings) {
   const size_t before = findings.all().size();
   if (daemon != nullptr && !daemon->config_error().empty()) {
-    findings.Warn("config", "daemon", "the last reload failed: " + daemon->config_error(),
-                  "correct the file, and run `rdmaregctl reload`");
+    // The daemon may be unable to read a file that we can.
+    findings.Add({Verdict::kFail, "config", "daemon",
+                  "the last reload failed: " + daemon->config_error(),
+                  "correct the file, and run `rdmaregctl reload`"});
   }
   const std::string path = daemon != nullptr ? daemon->config_file() : FindDefaultConfig();
   if (path.empty()) return findings.Pass("config", "", "there is no file, so the defaults apply");

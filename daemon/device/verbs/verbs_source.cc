@@ -30,15 +30,7 @@ VerbsSource::VerbsSource(std::vector<std::string> names, const std::string& root
       udev_(root + "/run/udev"),
       watch_(root + "/dev") {}
 
-bool VerbsSource::Wants(const std::string& name) const {
-  bool wanted = absl::c_all_of(names_, IsExclusion);
-  for (const std::string& pattern : names_) {
-    if (!Matches(pattern, name)) continue;
-    if (IsExclusion(pattern)) return false;
-    wanted = true;
-  }
-  return wanted;
-}
+bool VerbsSource::Wants(const std::string& name) const { return Selects(names_, name); }
 
 DeviceSource::Found VerbsSource::Scan() {
   if (std::exchange(changed_, false)) AwaitUdev();

@@ -141,6 +141,16 @@ def test_registrations_refusals_and_small_operations(start, buffer):
         host.expect("small_operations", "batches")
 
 
+def test_a_driver_that_hangs(start):
+    host = start()
+    (host.faults / "hang_register").touch()
+    with repeating(lambda: host.red.allocate(PAGE)):
+        try:
+            host.expect("hung_driver", "soft0")
+        finally:
+            (host.faults / "hang_register").unlink()
+
+
 def test_a_full_port_and_one_that_is_down(start):
     host = start(soft="speed_mbps=1")
     with repeating(lambda: host.write(MIB)):

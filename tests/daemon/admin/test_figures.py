@@ -108,6 +108,14 @@ def test_tops_json_has_the_time_and_rates_that_add_up(start_daemon, connect, tmp
     assert abs(datetime.datetime.now(datetime.timezone.utc) - time).total_seconds() < DEADLINE
 
 
+def test_the_first_frame_of_top_has_rates(start_daemon, connect):
+    daemon = start_daemon(RED_AND_BLUE + 'limits.bandwidth = "1MB/s"')
+    red = connect(daemon, "red")
+    (a, _), memory = pair(red), red.allocate(512 * MIB, "w")
+    a.write(memory, memory.remote())
+    wait_until(lambda: figures(daemon)["tenant_rates"][0]["per_second"]["transferred_bytes"])
+
+
 def ctl_as(daemon, uid, *args, **identity):
     return run_as(uid, public_out() / "bin/rdmaregctl", "--runtime-dir", daemon.runtime_dir, *args,
                   **identity)
@@ -129,9 +137,9 @@ def test_a_user_sees_their_own_tenant_and_no_other(two_users):
         done = ctl_as(daemon, 1000, *args)
         assert "uid:1000" in done.stdout and "uid:1001" not in done.stdout, done
     for args in (["clients", "--tenant=uid:1001"], ["explain", "uid:1001"],
-                 ["explain", str(other.pid)], ["status"]):
+                 ["explain", str(other.pid)], ["status"], ["policy", "--user=1001"]):
         done = ctl_as(daemon, 1000, *args)
-        assert (done.returncode, done.stdout) == (1, ""), done
+        assert (done.returncode, done.stdout) == (1, "") and "not a valid" not in done.stderr, done
 
 
 def test_a_reader_sees_everything_and_changes_nothing(two_users):
@@ -140,6 +148,9 @@ def test_a_reader_sees_everything_and_changes_nothing(two_users):
         done = ctl_as(daemon, 1002, *args, groups=[4000])
         assert "uid:1000" in done.stdout and "uid:1001" in done.stdout, done
     assert '"regions":2' in ctl_as(daemon, 1002, "status", "--json", groups=[4000]).stdout
+    for args, words in (["status"], "shown only to root"), (["policy", "--user=1001"], "uid:1001"):
+        shown = ctl_as(daemon, 1002, *args, groups=[4000]).stdout
+        assert words in shown and "built-in" not in shown, shown
     for args in (["revoke", "tenant", "uid:1000"], ["drain", "device", "soft0"], ["reload"]):
         done = ctl_as(daemon, 1002, *args, groups=[4000])
         assert done.returncode == 1 and "for root and the daemon's own user" in done.stderr

@@ -254,6 +254,9 @@ def test_conf_d_is_read_in_order_and_later_keys_win(start_daemon, connect):
 
     (folder / "30.toml").write_text("\njunk = 1")
     assert "conf.d/30.toml:2: junk: unknown key" in daemon.ctl("reload", check=False).stderr
+    folder.chmod(0o777)
+    assert "chmod o-w" in daemon.ctl("reload", check=False).stderr
+    folder.chmod(0o755)
     if os.geteuid() == 0:
         os.chown(folder, 1001, 1001)
         assert "belong to root" in daemon.ctl("reload", check=False).stderr
@@ -301,3 +304,11 @@ def test_wrong_usage_ends_with_status_2_and_failures_are_json_if_asked(daemon):
         error = json.loads(done.stdout)["error"]
         assert (done.returncode, error["reason"]) == (status, reason)
         assert error["message"] in done.stderr
+
+
+@pytest.mark.parametrize("devices, allowed", [
+    ("^soft0", "12"), ("soft[0,2]", "02"), ("soft[0, 1], ^soft0", "1"), ("soft0:1", "")])
+def test_devices_as_nccl_users_write_them(start_daemon, connect, devices, allowed):
+    daemon = start_daemon(f'[tenants.red]\ndirectory = true\ndevices = "{devices}"', ["soft"] * 3)
+    assert "".join(nic.name[-1] for nic in connect(daemon, "red").devices()) == allowed
+    assert ("with no port" in daemon.log()) == (not allowed)

@@ -30,7 +30,8 @@ int __real_ioctl(int fd, unsigned long request, void* argument);
 int __wrap_ioctl(int fd, unsigned long request, void* argument) {
   if (request != SIOCETHTOOL) return __real_ioctl(fd, request, argument);
   constexpr int8_t kWords = 4;
-  auto& settings = *reinterpret_cast<ethtool_link_settings*>(static_cast<ifreq*>(argument)->ifr_data);
+  auto& settings =
+      *reinterpret_cast<ethtool_link_settings*>(static_cast<ifreq*>(argument)->ifr_data);
   if (settings.link_mode_masks_nwords != kWords) {
     settings = {.cmd = settings.cmd, .link_mode_masks_nwords = -kWords};
   } else {
@@ -46,7 +47,8 @@ ssize_t __wrap_recv(int, void* buffer, size_t, int) {
     dcbmsg command{.cmd = DCB_CMD_IEEE_GET};
     rtattr name_header{RTA_LENGTH(3), DCB_ATTR_IFNAME};
     char name[4] = "lo";
-    rtattr nest{RTA_LENGTH(RTA_SPACE(sizeof(ieee_ets)) + RTA_SPACE(sizeof(ieee_pfc))), DCB_ATTR_IEEE};
+    rtattr nest{RTA_LENGTH(RTA_SPACE(sizeof(ieee_ets)) + RTA_SPACE(sizeof(ieee_pfc))),
+                DCB_ATTR_IEEE};
     rtattr ets_header{RTA_LENGTH(sizeof(ieee_ets)), DCB_ATTR_IEEE_ETS};
     char ets[RTA_ALIGN(sizeof(ieee_ets))] = {};
     rtattr pfc_header{RTA_LENGTH(sizeof(ieee_pfc)), DCB_ATTR_IEEE_PFC};
@@ -63,12 +65,15 @@ namespace rdmareg::ctl {
 namespace {
 
 // The check's message and remedy if it warns, or else nothing.
-std::string Warning(const std::string& id, const FakeNic& nic, Driver link = {}) {
+std::string Warning(const std::string& id, const FakeNic& nic, Driver link = {},
+                    uint32_t traffic_class = 0) {
   driver = link;
   FakeVerbs fake;
   fake.Plug(nic);
   Findings findings;
-  CheckHardware({.nics = VerbsSource({}, fake.root().path()).Scan()}, findings);
+  CheckHardware(
+      {.nics = VerbsSource({}, fake.root().path()).Scan(), .traffic_class = traffic_class},
+      findings);
   for (const Finding& finding : findings.all()) {
     if (finding.id == id && finding.verdict == Verdict::kWarn) {
       return finding.message + ": " + finding.remedy;
@@ -95,6 +100,7 @@ TEST(Doctor, WarnsIfOnlyOtherPrioritiesAreLossless) {
   EXPECT_EQ(with(0), "");
   EXPECT_EQ(with(0b1001), "");
   EXPECT_HAS(with(0b1000), "mask 0x8");
+  EXPECT_EQ(Warning("flow_control", {.name = "nic"}, {.lossless_priorities = 0b1000}, 106), "");
 }
 
 TEST(Doctor, WarnsOfALinkBelowItsRating) {
