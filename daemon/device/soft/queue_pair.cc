@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/algorithm/container.h"
+#include "absl/container/inlined_vector.h"
 #include "absl/time/clock.h"
 #include "daemon/device/soft/bus_error.h"
 #include "daemon/device/soft/completion_queue.h"
@@ -35,20 +36,50 @@ void AdvancePsn(uint32_t& psn, uint64_t bytes, uint32_t mtu) {
   psn = (psn + PacketCount(bytes, mtu)) & kPsnMask;
 }
 
-// `to` is at least as long as `from`. Returns false if a page of either cannot be had.
-[[nodiscard]] bool Copy(Pins from, Pins to) {
+struct Move {
+  std::span<const std::byte> from;
+  std::byte* to;
+  size_t request;
+};
+using Moves = absl::InlinedVector<Move, 64>;
+
+// `to` is at least as long as `from`.
+void Plan(Pins from, Pins to, size_t request, Moves& moves) {
   auto next = to.begin();
   std::span<std::byte> room;
   for (const KeyTable::Pin& pin : from) {
     for (std::span<std::byte> left = pin.bytes(); !left.empty();) {
       if (room.empty()) room = (next++)->bytes();
       const size_t size = std::min(left.size(), room.size());
-      if (!CatchBusError([&] { std::memmove(room.data(), left.data(), size); })) return false;
+      moves.push_back({left.first(size), room.data(), request});
       left = left.subspan(size);
       room = room.subspan(size);
     }
   }
-  return true;
+}
+
+// Returns the move for which a page could not be had, or null.
+const Move* Run(std::span<const Move> moves) {
+  const Move* volatile current = nullptr;
+  const bool finished = CatchBusError([&] {
+    for (const Move& move : moves) {
+      current = &move;
+      std::memmove(move.to, move.from.data(), move.from.size());
+    }
+  });
+  return finished ? nullptr : current;
+}
+
+[[nodiscard]] bool Copy(Pins from, Pins to) {
+  Moves moves;
+  Plan(from, to, 0, moves);
+  return Run(moves) == nullptr;
+}
+
+// Whether the pins of one serve the other too.
+bool SameRegions(const SendRequest& one, const SendRequest& other) {
+  return one.rkey == other.rkey && one.local.size() == 1 && other.local.size() == 1 &&
+         one.local[0].lkey == other.local[0].lkey && other.local[0].length > 0;
 }
 
 [[nodiscard]] bool Store(uint64_t word, Pins to) {
@@ -148,8 +179,10 @@ absl::StatusOr<QueuePairStatus> SoftQueuePair::Query() {
 }
 
 Posted SoftQueuePair::PostSend(std::span<const SendRequest> requests) {
-  Posted posted{CopyAtOnce(requests)};
-  if (posted.count > 0 && posted.count == requests.size()) return posted;
+  Posted posted;
+  while (const size_t count = CopyAtOnce(requests.subspan(posted.count))) {
+    if ((posted.count += count) == requests.size()) return posted;
+  }
   const absl::MutexLock lock(&Fabric::mu);
   if (state_ == State::kNew) return {posted.count, NotConnectedError()};
   for (const SendRequest& request : requests.subspan(posted.count)) {
@@ -174,35 +207,40 @@ size_t SoftQueuePair::CopyAtOnce(std::span<const SendRequest> requests) {
       peer->connection_.mtu != connection_.mtu) {
     return 0;
   }
-  // The pins and the counts span the requests, since a lock or an atomic sum between two copies
-  // makes the processor finish the first before it starts the second.
+  // The copies run back to back, since any other store would wait for the last one's to drain.
   Bytes ours;
   Bytes theirs;
-  Traffic written;
-  Traffic fetched;
+  Moves moves;
   size_t count = 0;
   for (const SendRequest& request : requests) {
     const bool read = request.opcode == Opcode::kRead;
     const uint64_t length = LengthOf(request.local);
     const Sge range{request.remote_address, static_cast<uint32_t>(length), request.rkey};
     const Access needed = RemoteAccessFor(request.opcode);
-    if ((!read && request.opcode != Opcode::kWrite) || sends_.slots_used() >= options_.send_depth ||
-        !Validate(request, options_).ok() || length > device_.caps().max_message_bytes ||
-        (peer->options_.remote_access & needed) == 0 ||
+    if ((count > 0 && !SameRegions(requests[0], request)) ||
+        (!read && request.opcode != Opcode::kWrite) ||
+        sends_.slots_used() + count >= options_.send_depth || !Validate(request, options_).ok() ||
+        length > device_.caps().max_message_bytes || (peer->options_.remote_access & needed) == 0 ||
         Pin(request.local, read ? kLocalWrite : 0, WorkStatus::kFatal, ours) != WorkStatus::kOk ||
-        peer->Pin({&range, 1}, needed, WorkStatus::kFatal, theirs) != WorkStatus::kOk ||
-        !(read ? Copy(theirs, ours) : Copy(ours, theirs))) {
+        peer->Pin({&range, 1}, needed, WorkStatus::kFatal, theirs) != WorkStatus::kOk) {
       break;
     }
+    Plan(read ? theirs : ours, read ? ours : theirs, count++, moves);
+  }
+  if (const Move* const failed = Run(moves)) count = failed->request;
+
+  Traffic written;
+  Traffic fetched;
+  for (const SendRequest& request : requests.first(count)) {
+    const uint64_t length = LengthOf(request.local);
     AdvancePsn(connection_.local_psn, length, connection_.mtu);
-    peer->connection_.remote_psn = connection_.local_psn;
-    Traffic& traffic = read ? fetched : written;
+    Traffic& traffic = request.opcode == Opcode::kRead ? fetched : written;
     traffic.bytes += length;
     traffic.packets += PacketCount(length, connection_.mtu);
     sends_.waiting.push_back({request});
     CompleteSend(WorkStatus::kOk);
-    ++count;
   }
+  peer->connection_.remote_psn = connection_.local_psn;
   Count(written, device_, peer->device_);
   Count(fetched, peer->device_, device_);
   return count;
@@ -342,7 +380,6 @@ bool SoftQueuePair::ReceivesFrom(const SoftQueuePair& requester) const {
   // UC needs no way back.
   return options_.transport == Transport::kUc ||
          (connection_.remote_queue_pair == requester.number_ &&
-
           device_.Reaches(requester.device_, connection_.remote_gid));
 }
 
