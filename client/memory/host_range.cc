@@ -52,9 +52,10 @@ std::optional<Area> AreaAt(FILE* maps, uint64_t address) {
 }  // namespace
 
 Result<Protection> ProtectionOf(uintptr_t start, uint64_t length) {
-  const std::unique_ptr<FILE, int (*)(FILE*)> maps(std::fopen("/proc/self/maps", "re"),
+  // /proc/self/maps is empty once the first thread has exited, and qemu-user's leaves areas out.
+  const std::unique_ptr<FILE, int (*)(FILE*)> maps(std::fopen("/proc/thread-self/maps", "re"),
                                                    std::fclose);
-  if (!maps) return FailErrno(errno, "cannot check the memory against /proc/self/maps");
+  if (!maps) return FailErrno(errno, "cannot check the memory against /proc/thread-self/maps");
   Protection protection = Protection::kWritable;
   for (uint64_t at = start; at - start < length;) {
     const std::optional<Area> area = AreaAt(maps.get(), at);
