@@ -1,19 +1,22 @@
 """Copies of out/ that run as they would on another kind of host, for ./dev test --on=NAME.
 
 `oldest` has conda-forge's glibc 2.34, which is AlmaLinux 9's, and GCC 11's libstdc++.
+`arm64` is the cross-compiled build and Debian's Python for it, under qemu-user with 64 KiB pages.
 """
 
 import contextlib
 import os
 import platform
+import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
-NAMES = ("oldest",)
+NAMES = ("oldest", "arm64")
 GLIBC_PACKAGES = {"x86_64": "sysroot_linux-64", "aarch64": "sysroot_linux-aarch64"}
 
 
@@ -61,3 +64,49 @@ def oldest(out: Path) -> Iterator[None]:
         for program in found:
             move_to(loader, program)
         yield
+
+
+def _fetch_arm64(root: Path) -> None:
+    subprocess.run(["bash", "-c", 'source tools/lib.sh && tools/sysroot.sh arm64 bookworm "$0" '
+                    "$(packages_of arm64-test)", root], check=True)
+    # The packages' scripts would do these two things.
+    libraries = root / "usr/lib/aarch64-linux-gnu"
+    for name in ("blas", "lapack"):
+        (libraries / f"lib{name}.so.3").symlink_to(f"{name}/lib{name}.so.3")
+    subprocess.run([sys.executable, "-m", "compileall", "-qq", *root.glob("usr/lib/python3*")])
+
+
+def _build_shims(folder: Path) -> str:
+    """Returns a value for LD_PRELOAD, in which each machine's loader finds its own shim."""
+    sysroot = subprocess.check_output("tools/arm64.sh", text=True).strip()
+    for machine, compiler in ("x86_64", "clang"), ("aarch64", f"{sysroot}/toolchain/clang"):
+        shim = folder / f"lib/{machine}-linux-gnu/shim.so"
+        shim.parent.mkdir(parents=True)
+        subprocess.run([compiler, "-shared", "-fPIC", "-fuse-ld=lld", "-o", shim,
+                        "tools/robust_list_shim.c"], check=True)
+    return f"{folder}/$LIB/shim.so"
+
+
+def _emulate(program: Path, root: Path, *variables: str) -> None:
+    """Puts a script in the place of `program`, so that the kernel needs no binfmt_misc entry."""
+    hidden = program.rename(program.with_name(f".{program.name}"))
+    qemu = shlex.join(["env", *variables, "qemu-aarch64", "-L", str(root), "-p", str(64 << 10)])
+    program.write_text(f'#!/bin/sh\nexec {qemu} -0 "$0" {hidden} "$@"\n')
+    program.chmod(0o755)
+
+
+@contextlib.contextmanager
+def arm64(out: Path) -> Iterator[str]:
+    """Yields the Python to run the tests with."""
+    with _public_copy(out) as copy:
+        root = copy / "root"
+        _fetch_arm64(root)
+        preload = f"LD_PRELOAD={_build_shims(copy / 'shims')}"
+        python = (root / "usr/bin/python3").resolve()
+        for program in (python, *_programs(copy)):
+            _emulate(program, root, *([preload] if program.name == "rdmaregd" else []))
+        # Or the loader puts thread-local data at the end of its own last page, which QEMU thinks
+        # is 4 KiB long, and system calls on that data fail.
+        tunables = "glibc.rtld.optional_static_tls=65536"
+        with mock.patch.dict(os.environ, {"GLIBC_TUNABLES": tunables, "RDMAREG_EMULATED": "1"}):
+            yield str(python)

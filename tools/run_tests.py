@@ -4,6 +4,7 @@ import argparse
 import collections
 import json
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -90,12 +91,13 @@ class Run:
         self.record(name, started, status in (0, BAZEL_FOUND_NOTHING), reports)
 
     def selecting(self, mark: str, python: str | None = None) -> list[str]:
-        start = [python, *PYTEST] if python else [sys.executable, *PYTEST, f"--ignore={FRAMEWORKS}"]
-        return [*start, "-m", mark if self.slow else f"{mark} and not slow",
-                "--continue-on-collection-errors"]
+        # This leaves out the folder only where it is not named.
+        return [python or sys.executable, *PYTEST, f"--ignore={FRAMEWORKS}", "-m",
+                mark if self.slow else f"{mark} and not slow", "--continue-on-collection-errors"]
 
-    def tests(self, mark: str, env: dict[str, str] | None = None) -> list[str]:
-        listing = subprocess.run([*self.selecting(mark), "--collect-only", *self.paths],
+    def tests(self, mark: str, env: dict[str, str] | None = None,
+              python: str | None = None) -> list[str]:
+        listing = subprocess.run([*self.selecting(mark, python), "--collect-only", *self.paths],
                                  capture_output=True, text=True, env={**os.environ, **(env or {})})
         return re.findall(r"(?m)^tests/\S+\.py::.*", listing.stdout)
 
@@ -177,7 +179,7 @@ class Run:
               python: str | None = None) -> None:
         """The host's quick tests, against another build than out/."""
         mark = f"host and not (slow or {leaving_out})"
-        shares = [self.paths] if self.paths else split(self.tests(mark, env), WIDTH)
+        shares = [self.paths] if self.paths else split(self.tests(mark, env, python), WIDTH)
         with ThreadPoolExecutor(WIDTH) as pool:
             # With no shares, one run of everything reports why nothing was collected.
             running = [pool.submit(self.pytest, f"{name}-host-{n}", mark, share, env, python)
@@ -192,6 +194,14 @@ class Run:
         elif self.prepare("oldest-build", "./dev", "build"):
             with other_hosts.oldest(Path(os.environ.get("RDMAREG_OUT", "out"))):
                 self.quick("oldest", "packaged")
+
+    def on_arm64(self) -> None:
+        if platform.machine() != "x86_64":
+            print("dev: skipping the emulation of arm64, which needs an x86-64 host")
+            self.steps.append(("arm64", 0, collections.Counter(skipped=1)))
+        elif self.prepare("arm64-build", "./dev", "build", "--arch=arm64"):
+            with other_hosts.arm64(Path(os.environ.get("RDMAREG_OUT", "out/arm64"))) as python:
+                self.quick("arm64", "packaged or uninstrumented", python=python)
 
 
 def main() -> int:
@@ -219,6 +229,7 @@ def main() -> int:
                 for name in sanitizers.NAMES:
                     run.sanitized(name)
                 run.on_oldest()
+                run.on_arm64()
                 run.prepare("fuzz", "./dev", "fuzz", str(FUZZ_SECONDS))
             elif options.also:
                 run.sanitized(options.also)

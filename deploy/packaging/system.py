@@ -31,7 +31,7 @@ class System:
     def command(self, program: Path) -> list[str | Path]:
         """Runs one of that system's programs on this machine."""
         native = self.machine == platform.machine()
-        return [program] if native else [f"qemu-{self.machine}-static", "-L", self.root, program]
+        return [program] if native else [f"qemu-{self.machine}", "-L", self.root, program]
 
     def objcopy(self, *arguments: str | Path) -> None:
         output(f"{self.triplet}-objcopy", *arguments)

@@ -77,7 +77,7 @@ def test_keep_lasts_until_a_flush_which_spares_what_is_in_use(client):
 @pytest.mark.parametrize("bound", [{"keep_count": 4}, {"keep_bytes": 4 * PAGE}], ids=str)
 def test_keep_is_bounded_and_favours_what_is_used(daemon, bound):
     with rdmareg.connect(daemon.client_dir, **bound) as client:
-        block = client.allocate(MIB)
+        block = client.allocate(32 * PAGE)
         *cold, hot = pages(block, 21)
         for view in cold[:10]:
             client.register(view, "w", keep=True).release()

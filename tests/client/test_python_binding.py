@@ -68,7 +68,7 @@ BAD_CALLS = {
     "lease.sync(ranges=[1, 2])": ("invalid", "list of .offset, length"),
     "lease.sync(ranges=[(0, -1)])": ("invalid", "length"),
     "lease.sync(pages=[0])": ("invalid", "needs a `length`"),
-    "lease.sync(pages=[0, 4096], length=1)": ("range", None),
+    "lease.sync(pages=[0, lease.length], length=1)": ("range", None),
 }
 
 
