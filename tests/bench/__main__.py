@@ -20,8 +20,8 @@ from tests.peers import bench as peers  # noqa: E402
 HOST = {"hit_1k": 1.0, "hit_middle": 1.0, "hit_1k_2t": 0.25, "hit_100k": 0.5, "miss_one": 1.3,
         "neighbour": 3, "ring": 3, "ring_idle": None, "ring_pages": -0.7}
 PYTHON = {"python_hit": 0.25, "python_write": 0.25}
-GUEST = {"miss_batch": None, "model": 1.25, "write_bw": -0.95, "write_lat": 1.3, "write_idle": None,
-         "paged": 1.05}
+GUEST = {"miss_batch": None, "model": 1.25, "model_whole": None, "write_bw": -0.95,
+         "write_lat": 1.3, "write_idle": None, "paged": 1.05}
 GPU = {"gpu_hit": 1.5, "gpu_staged": -0.9, "gpu_pages": 2}
 # Below 16 MiB there is no target, since the ranks' turns on the one GPU decide the time.
 NCCL = {name: 1.0 if size >= 16 else None for name, size in nccl.MEBIBYTES.items()}
@@ -85,7 +85,7 @@ def print_row(row):
     if target is not None:
         met = ratio <= target if target > 0 else ratio >= -target
         verdict = f"{'≤' if target > 0 else '≥'} {abs(target):<5}{'met' if met else 'MISSED'}"
-    print(f"{row['id']:18}{with_spread(row['ours']):>16}{with_spread(row['peer']):>16} "
+    print(f"{row['id']:18}{with_spread(row['ours']):>15} {with_spread(row['peer']):>16} "
           f"{row['unit']:6}{ratio:7.2f}  {verdict}", flush=True)
 
 

@@ -69,6 +69,7 @@ int main(int argc, char** argv) try {
       {"ring_idle", bench::RingAfterIdle},
       {"ring_pages", bench::RingPages},
       {"model", bench::Model},
+      {"model_whole", bench::ModelWhole},
       {"write_bw", bench::WriteBandwidth},
       {"write_lat", bench::WriteLatency},
       {"write_idle", bench::WriteAfterIdle},

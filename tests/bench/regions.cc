@@ -51,6 +51,26 @@ void CompareRegistration(const char* id, const std::vector<BatchItem>& items,
   Compare(id, "ms", 7, ours, peer);
 }
 
+// Ours starts from pointers, which the stand-in CUDA library exports as udmabufs.
+void CompareModel(const char* id, size_t tensors_in_each) {
+  setenv("STANDIN_REEXPORT", "1", 1);
+  constexpr size_t kAllocations = 30;
+  constexpr size_t kAllocationBytes = 2000 << 10;
+  const size_t tensor_bytes = kAllocationBytes / tensors_in_each;
+  std::vector<gpu::Memory> memories;
+  std::vector<UniqueFd> fds;
+  std::vector<BatchItem> tensors;
+  while (fds.size() < kAllocations) {
+    fds.push_back(NewDmaBuf(kAllocationBytes));
+    auto* const start =
+        static_cast<std::byte*>(memories.emplace_back(*gpu::Allocate(kAllocationBytes)).get());
+    for (size_t at = 0; at < kAllocationBytes; at += tensor_bytes) {
+      tensors.emplace_back(start + at, tensor_bytes);
+    }
+  }
+  CompareRegistration(id, tensors, fds, kAllocationBytes);
+}
+
 }  // namespace
 
 void MissBatch() {
@@ -62,24 +82,7 @@ void MissBatch() {
   CompareRegistration("miss_batch", items, buffers, PageSize());
 }
 
-// Ours starts from pointers, which the stand-in CUDA library exports as udmabufs.
-void Model() {
-  setenv("STANDIN_REEXPORT", "1", 1);
-  constexpr size_t kAllocations = 30;
-  constexpr size_t kTensorBytes = 20 << 10;
-  constexpr size_t kAllocationBytes = 100 * kTensorBytes;
-  std::vector<gpu::Memory> memories;
-  std::vector<UniqueFd> fds;
-  std::vector<BatchItem> tensors;
-  while (fds.size() < kAllocations) {
-    fds.push_back(NewDmaBuf(kAllocationBytes));
-    auto* const start =
-        static_cast<std::byte*>(memories.emplace_back(*gpu::Allocate(kAllocationBytes)).get());
-    for (size_t at = 0; at < kAllocationBytes; at += kTensorBytes) {
-      tensors.emplace_back(start + at, kTensorBytes);
-    }
-  }
-  CompareRegistration("model", tensors, fds, kAllocationBytes);
-}
+void Model() { CompareModel("model", 100); }
+void ModelWhole() { CompareModel("model_whole", 1); }
 
 }  // namespace rdmareg::bench

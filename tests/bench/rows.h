@@ -31,6 +31,7 @@ void RingPages();
 // In the guest.
 void MissBatch();
 void Model();
+void ModelWhole();
 void WriteBandwidth();
 void WriteLatency();
 void WriteAfterIdle();

@@ -118,6 +118,10 @@ def test_a_reconnect_does_without_a_nic_that_has_gone(daemon, client, faults):
     assert read_through(client, "soft1", lease) == pattern(PAGE)
 
 
+shares_charges = pytest.mark.native("its /proc/self/pagemap is in the host's pages")
+
+
+@shares_charges
 def test_pinned_pages_are_charged_once_however_many_regions_pin_them(client):
     pool = client.allocate(8 * MIB, devices=NICS[:2])
     further = client.register(pool.memory, "w", devices=["soft2"])
@@ -128,6 +132,7 @@ def test_pinned_pages_are_charged_once_however_many_regions_pin_them(client):
     assert charged(client) == 8 * MIB
 
 
+@shares_charges
 def test_a_shared_charge_shrinks_to_what_is_still_pinned(client):
     with closing(memfd(8 * MIB)) as fd:
         os.posix_fallocate(fd, 0, 8 * MIB)

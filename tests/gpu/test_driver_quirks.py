@@ -171,7 +171,8 @@ def test_the_rocm_that_pytorch_brings_is_the_one_that_starts(gpu, tmp_path):
     shutil.copy(OUT / "test/hip/libamdhip64.so.6", tmp_path / "torch/lib/libamdhip64.so")
     maps = subprocess.check_output(
         [sys.executable, "-c",
-         "import rdmareg; assert rdmareg.gpu.count(); print(open('/proc/self/maps').read())"],
+         "import rdmareg; assert rdmareg.gpu.count()\n"
+         "print(open('/proc/thread-self/maps').read())"],
         env={**os.environ, "PYTHONPATH": f"{OUT}/python:{tmp_path}",
              "LD_LIBRARY_PATH": f"{OUT}/test/hip:{os.environ.get('LD_LIBRARY_PATH', '')}"},
         text=True)

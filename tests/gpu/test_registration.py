@@ -111,7 +111,7 @@ def test_host_memory_does_not_start_a_loaded_runtime(gpu, daemon):
 
 def test_host_memory_does_not_load_a_runtime(daemon, spawn):
     process = spawn(daemon, env={"LD_LIBRARY_PATH": f"{OUT}/test/cuda:{OUT}/test/hip"})
-    loaded = "[name in open('/proc/self/maps').read() for name in ('libcuda', 'libamdhip')]"
+    loaded = "[name in open('/proc/thread-self/maps').read() for name in ('libcuda', 'libamdhip')]"
     process.run("client = rdmareg.connect(); lease = client.register(bytearray(100))")
     assert process.run(loaded) == [False, False]
     assert process.run("[rdmareg.gpu.info(i).vendor for i in range(rdmareg.gpu.count())]") == [

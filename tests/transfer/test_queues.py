@@ -138,7 +138,7 @@ def test_a_forked_child_can_neither_use_nor_disturb_an_endpoint(client):
                 with fails("forked"):
                     attempt()
             a.close()
-            status = "rdmareg-ring" in Path("/proc/self/maps").read_text()
+            status = "rdmareg-ring" in Path("/proc/thread-self/maps").read_text()
         finally:
             os._exit(status)
     assert os.waitpid(child, 0)[1] == 0

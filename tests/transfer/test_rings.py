@@ -156,7 +156,7 @@ def test_noise_in_both_rings_and_abused_descriptors_harm_nobody(raw):
 
 def test_the_library_reports_a_ring_that_its_program_has_overwritten(client):
     def rings():
-        with open("/proc/self/maps") as maps:
+        with open("/proc/thread-self/maps") as maps:
             return {int(line.split("-")[0], 16) for line in maps if "rdmareg-ring" in line}
 
     queue = client.queue()

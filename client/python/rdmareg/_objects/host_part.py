@@ -54,7 +54,7 @@ class HostPart:
     @functools.cached_property
     def _file(self) -> tuple[int, int] | None:
         """A descriptor of the memfd and our offset in it, unless this process has none left."""
-        with open("/proc/self/maps") as maps:
+        with open("/proc/thread-self/maps") as maps:
             for bounds, _, offset, device, inode, *_ in map(str.split, maps):
                 start, end = (int(bound, 16) for bound in bounds.split("-"))
                 if start <= self.pointer < end:
