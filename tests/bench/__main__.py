@@ -20,7 +20,7 @@ from tests.peers import bench as peers  # noqa: E402
 HOST = {"hit_1k": 1.0, "hit_middle": 1.0, "hit_1k_2t": 0.25, "hit_100k": 0.5, "miss_one": 1.3,
         "neighbour": 3, "ring": 3, "ring_idle": None, "ring_pages": -0.7}
 PYTHON = {"python_hit": 0.25, "python_write": 0.25}
-GUEST = {"miss_batch": None, "model": 1.25, "model_whole": None, "write_bw": -0.95,
+GUEST = {"miss_batch": None, "model": 1.25, "model_whole": 1.25, "write_bw": -0.95,
          "write_lat": 1.3, "write_idle": None, "paged": 1.05}
 GPU = {"gpu_hit": 1.5, "gpu_staged": -0.9, "gpu_pages": 2}
 # Below 16 MiB there is no target, since the ranks' turns on the one GPU decide the time.
