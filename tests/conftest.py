@@ -35,8 +35,6 @@ def pytest_collection_modifyitems(items):
             item.add_marker(name)  # So that `-m guest` selects by folder too.
         if MACHINE not in machines:
             item.add_marker(pytest.mark.skip(reason=f"runs under {MACHINES[machines[0]]}"))
-        if item.path.name == "test_snapshots.py":  # That file is released, and cannot change.
-            item.add_marker(pytest.mark.native("it cannot load libclang"))
         if (native := item.get_closest_marker("native")) and "RDMAREG_EMULATED" in os.environ:
             item.add_marker(pytest.mark.skip(reason=f"qemu-user: {native.args[0]}"))
         if item.get_closest_marker("packaged") and OUT != ROOT / "out":

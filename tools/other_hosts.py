@@ -9,6 +9,7 @@ import os
 import platform
 import shlex
 import shutil
+import struct
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,8 @@ from pathlib import Path
 from unittest import mock
 
 NAMES = ("oldest", "arm64")
+ARM64_PAGE = 64 << 10
+PT_LOAD = 1
 GLIBC_PACKAGES = {"x86_64": "sysroot_linux-64", "aarch64": "sysroot_linux-aarch64"}
 
 
@@ -66,9 +69,29 @@ def oldest(out: Path) -> Iterator[None]:
         yield
 
 
+def _fill_last_page(loader: Path) -> None:
+    """The loader keeps data in the rest of its last page, of which QEMU would map only 4 KiB."""
+    image = bytearray(loader.read_bytes())
+    table, _, _, _, entry_bytes, entries = struct.unpack_from("<QQIHHH", image, 32)
+    last = max(at for at in range(table, table + entries * entry_bytes, entry_bytes)
+               if struct.unpack_from("<I", image, at) == (PT_LOAD,))
+    start, _, _, length = struct.unpack_from("<4Q", image, last + 16)
+    struct.pack_into("<Q", image, last + 40, length + -(start + length) % ARM64_PAGE)
+    loader.write_bytes(image)
+
+
+def _pad_libraries(folder: Path) -> None:
+    """QEMU likewise ends a mapping within 4 KiB of its file's end."""
+    for library in folder.rglob("*.so*"):
+        if not library.is_symlink() and library.is_file() and library.read_bytes()[1:4] == b"ELF":
+            size = library.stat().st_size
+            os.truncate(library, size + -size % ARM64_PAGE)
+
+
 def _fetch_arm64(root: Path) -> None:
     subprocess.run(["bash", "-c", 'source tools/lib.sh && tools/sysroot.sh arm64 bookworm "$0" '
                     "$(packages_of arm64-test)", root], check=True)
+    _fill_last_page(root / "lib/ld-linux-aarch64.so.1")
     # The packages' scripts would do these two things.
     libraries = root / "usr/lib/aarch64-linux-gnu"
     for name in ("blas", "lapack"):
@@ -90,7 +113,7 @@ def _build_shims(folder: Path) -> str:
 def _emulate(program: Path, root: Path, *variables: str) -> None:
     """Puts a script in the place of `program`, so that the kernel needs no binfmt_misc entry."""
     hidden = program.rename(program.with_name(f".{program.name}"))
-    qemu = shlex.join(["env", *variables, "qemu-aarch64", "-L", str(root), "-p", str(64 << 10)])
+    qemu = shlex.join(["env", *variables, "qemu-aarch64", "-L", str(root), "-p", str(ARM64_PAGE)])
     program.write_text(f'#!/bin/sh\nexec {qemu} -0 "$0" {hidden} "$@"\n')
     program.chmod(0o755)
 
@@ -102,11 +125,9 @@ def arm64(out: Path) -> Iterator[str]:
         root = copy / "root"
         _fetch_arm64(root)
         preload = f"LD_PRELOAD={_build_shims(copy / 'shims')}"
+        _pad_libraries(copy)
         python = (root / "usr/bin/python3").resolve()
         for program in (python, *_programs(copy)):
             _emulate(program, root, *([preload] if program.name == "rdmaregd" else []))
-        # Or the loader puts thread-local data at the end of its own last page, which QEMU thinks
-        # is 4 KiB long, and system calls on that data fail.
-        tunables = "glibc.rtld.optional_static_tls=65536"
-        with mock.patch.dict(os.environ, {"GLIBC_TUNABLES": tunables, "RDMAREG_EMULATED": "1"}):
+        with mock.patch.dict(os.environ, RDMAREG_EMULATED="1"):
             yield str(python)

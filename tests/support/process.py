@@ -55,8 +55,9 @@ def _options(uid, gid=None, groups=(), memlock=None, nics=True, env=None):
     out = public_out()
     env = {**os.environ, "PYTHONPATH": out / "python", "LD_LIBRARY_PATH": out / "lib",
            **(env or {})}
+    # With a preexec_fn the child runs gRPC's fork handlers, which qemu-user does not survive.
     return {"env": {name: str(value) for name, value in env.items()}, "cwd": "/",
-            "preexec_fn": restrict}
+            "preexec_fn": None if nics and memlock is None else restrict}
 
 
 def run_as(uid, *command, **identity):

@@ -75,6 +75,7 @@ def test_a_job_with_nothing_wrong_has_no_finding_and_an_unknown_one_is_an_error(
         assert done.returncode == 1 and "rdmaregctl clients" in done.stderr
 
 
+@pytest.mark.native("it has no get_mempolicy")
 def test_a_limit_comes_before_a_lesser_finding_and_concerns_only_the_process_that_waits(
         start, spawn):
     host = start('limits.bandwidth = "1MB/s"', soft="numa=7")
@@ -117,6 +118,7 @@ def test_staging(start):
 
 
 @pytest.mark.parametrize("node, found", [(0, []), (7, ["far_memory"])])
+@pytest.mark.native("it has no get_mempolicy")
 def test_far_memory(start, node, found):
     if os.path.exists("/sys/devices/system/node/node1"):
         pytest.skip("this machine has several NUMA nodes, so its memory may be on any")

@@ -142,6 +142,7 @@ def test_a_user_sees_their_own_tenant_and_no_other(two_users):
         assert (done.returncode, done.stdout) == (1, "") and "not a valid" not in done.stderr, done
 
 
+@pytest.mark.native("it has no SO_PEERGROUPS")
 def test_a_reader_sees_everything_and_changes_nothing(two_users):
     daemon, _ = two_users
     for args in (["top", "--count=1"], ["tenants"], ["clients"], ["regions"], ["endpoints"]):

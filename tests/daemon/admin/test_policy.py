@@ -85,6 +85,7 @@ def test_a_host_budget_binds_all_and_reveals_nobody(start_daemon, connect, buffe
     assert blue.register_fd(buffer, 0, 10 * PAGE).valid
 
 
+@pytest.mark.native("it has no SO_PEERGROUPS")
 def test_users_and_groups_decide_the_tenant(start_daemon, spawn):
     nobody, staff = pwd.getpwnam("nobody").pw_uid, grp.getgrnam("staff").gr_gid
     daemon = start_daemon("""

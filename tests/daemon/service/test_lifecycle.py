@@ -156,6 +156,7 @@ def test_told_to_wait_it_starts_with_no_nic(start_daemon, connect, buffer, tmp_p
     daemon.restart()  # So that the NIC's descriptors do not look like a leak.
 
 
+@pytest.mark.native("the program is a script that starts it")
 def test_status_says_when_the_program_has_been_replaced(daemon, tmp_path):
     daemon.stop()
     program = daemon._command[0] = shutil.copy(daemon._command[0], tmp_path)
@@ -166,6 +167,7 @@ def test_status_says_when_the_program_has_been_replaced(daemon, tmp_path):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root has capabilities to drop")
+@pytest.mark.native("it has a thread of its own")
 def test_root_keeps_only_the_capabilities_that_it_needs(start_daemon):
     def capabilities():
         return {int(mask, 16) for status in Path(f"/proc/{daemon.pid}/task").glob("*/status")
