@@ -130,20 +130,21 @@ void Stream::Flush() {
       std::ranges::for_each(std::span(chunk.payload.parts).subspan(chunk.next), offer);
       if (message.msg_iovlen == kMaxParts || offered >= kMaxSliceBytes) break;
     }
+    const Deadline before = Clock::now();
     const ssize_t sent = sendmsg(socket_.get(), &message, MSG_NOSIGNAL | MSG_DONTWAIT);
     if (sent < 0 && errno != EAGAIN && errno != EINTR) failure_ = {Reason::kPeer, ErrnoText(errno)};
-    if (sent > 0) Sent(sent);
+    if (sent > 0) Sent(sent, before);
     room = sent == static_cast<ssize_t>(offered);
   }
   // A paused stream may have requests in its buffer, so it must be served again without new input.
   watch_->SetEvents(paused_ ? EPOLLOUT : output_.empty() ? EPOLLIN : EPOLLIN | EPOLLOUT);
 }
 
-void Stream::Sent(size_t bytes) {
+void Stream::Sent(size_t bytes, Deadline when) {
   sent_ += bytes;
-  spoke_at_ = Clock::now();
+  if (CheckNotHeldUp().ok()) spoke_at_ = when;  // Speaking too late mends nothing.
   // Only the other side's reading can show that it is alive.
-  if (paused_) heard_at_ = spoke_at_;
+  if (paused_) heard_at_ = when;
   while (!output_.empty()) {
     Chunk& chunk = output_.front();
     const size_t taken = std::min(bytes, chunk.bytes.size() - chunk.sent);
@@ -235,12 +236,16 @@ Result<bool> Stream::TakePayload(Receiver& receiver) {
   return true;
 }
 
+// The dialler may have failed its transfers by now, and then their bytes must not land.
+Status Stream::CheckNotHeldUp() const {
+  if (role_ != Role::kListener || !established_ || Clock::now() - spoke_at_ < kMaxSilence)
+    return {};
+  return Fail(Reason::kPeer, "this process has been held up for too long to answer it");
+}
+
 // A payload goes straight to its memory, and whatever follows it to the buffer.
 Result<bool> Stream::Read() {
-  // The dialler may have failed its transfers by now, and then their bytes must not land.
-  if (role_ == Role::kListener && established_ && Clock::now() - spoke_at_ >= kMaxSilence) {
-    return Fail(Reason::kPeer, "this process has been held up for too long to answer it");
-  }
+  RDMAREG_TRY(CheckNotHeldUp());
   if (start_ > 0) std::memmove(input_.data(), buffered().data(), buffered().size());
   end_ -= std::exchange(start_, 0);
   // The buffer grows only as a long message really arrives, and shrinks after it.
@@ -259,6 +264,7 @@ Result<bool> Stream::Read() {
     if (errno == EAGAIN || errno == EINTR) return false;
     return Status(Reason::kPeer, ErrnoText(errno));
   }
+  RDMAREG_TRY(CheckNotHeldUp());  // It may have been stopped just before the call.
   end_ += Consume(payload_.parts, next_, got);
   if (established_) heard_at_ = Clock::now();
   return true;

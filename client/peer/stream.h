@@ -88,7 +88,8 @@ class Stream {
   bool congested() const;
   std::string& Tail();
   void Queue(std::string_view bytes);
-  void Sent(size_t bytes);
+  void Sent(size_t bytes, Deadline when);
+  Status CheckNotHeldUp() const;
 
   // These return whether they got anywhere without more bytes from the socket.
   Result<bool> TakeHello();
