@@ -305,6 +305,7 @@ SHORT = tuple(map(int, os.environ.get("RDMAREG_WALK", "1,500").split(",")))
 
 @pytest.mark.parametrize("seed, steps", [
     SHORT, *(pytest.param(seed, 2000, marks=pytest.mark.slow) for seed in (2, 3))])
+@pytest.mark.native("a memfd's blocks are the host's pages")
 def test_the_daemon_agrees_with_the_model(start_daemon, tmp_path, seed, steps):
     walk = Walk(start_daemon, tmp_path, seed)
     for _ in range(steps):

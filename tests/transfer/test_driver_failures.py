@@ -55,6 +55,7 @@ def test_operations_keep_their_leases_while_the_nic_will_not_let_go(start_daemon
         second.release()
 
 
+@pytest.mark.native("it cannot map huge pages")
 def test_a_huge_page_that_cannot_be_had_fails_the_operation(daemon, client):
     with open("/proc/meminfo") as meminfo:
         if "HugePages_Free: 0" not in (" ".join(line.split()) for line in meminfo):

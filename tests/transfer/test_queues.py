@@ -128,6 +128,7 @@ def test_the_ring_thread_sleeps_when_idle_and_ends_with_the_endpoints(daemon, cl
     wait_until(lambda: not ring_threads(daemon))
 
 
+@pytest.mark.native("it ignores MADV_DONTFORK")
 def test_a_forked_child_can_neither_use_nor_disturb_an_endpoint(client):
     a, b = pair(client)
     receive = b.receive(None)
