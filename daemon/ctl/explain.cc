@@ -122,19 +122,21 @@ class Examination {
     finding.set_remedy(remedy);
   }
 
+  bool IsOn(const std::string& device) const {
+    return std::ranges::any_of(job_.tenant->devices(),
+                               [&](const auto& use) { return use.device() == device; });
+  }
+
   bool Uses(const v1::PortInfo& port) const {
     const auto is_ours = [&](const auto& use) { return use.tenant() == job_.tenant->name(); };
-    const auto is_here = [&](const auto& use) { return use.device() == port.device(); };
-    return std::ranges::any_of(port.tenants(), is_ours) &&
-           std::ranges::any_of(job_.tenant->devices(), is_here);
+    return std::ranges::any_of(port.tenants(), is_ours) && IsOn(port.device());
   }
 
   // A tenant that waits for its first registration has nothing on any NIC yet.
   void CheckDevices() {
-    const auto& used = job_.tenant->devices();
     for (const v1::Device& device : now_.devices()) {
-      const auto is_here = [&](const auto& use) { return use.device() == device.name(); };
-      if (device.health() == "degraded" && (used.empty() || std::ranges::any_of(used, is_here))) {
+      if (device.health() == "degraded" &&
+          (job_.tenant->devices().empty() || IsOn(device.name()))) {
         Find("hung_driver", 1,
              StrFormat("A call to the driver of %s has not returned.", device.name()),
              "Look in the kernel's log. `rdmaregctl drain device` sends new work to the other "
